@@ -7,28 +7,16 @@ from typing import Any
 import torch
 
 aten: Any = torch.ops.aten
+_BINDINGS: Any = torch._C._VariableFunctions  # not `torch`, whose functions a library may have replaced
 
 # Beside the pointwise ones: their `out=` form runs the same kernel as their plain form.
 _SAME_KERNEL = {"mm", "addmm", "bmm", "baddbmm", "cat", "_softmax", "_log_softmax", "gelu", "index_select", "amax"}
 _SAME_KERNEL |= {"native_batch_norm", "max_pool2d_with_indices"}
 # Their bindings in `torch` take the schema's arguments, and parse them in half the time.
-_BOUND = {
-    "mm",
-    "addmm",
-    "bmm",
-    "cat",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "tanh",
-    "sigmoid",
-    "exp",
-    "rsqrt",
-    "sin",
-    "cos",
-}
+_ARITHMETIC = {"add", "sub", "mul", "div"}
+_BOUND = _ARITHMETIC | {"mm", "addmm", "bmm", "cat", "neg", "tanh", "sigmoid", "exp", "rsqrt", "sin", "cos"}
+_FUNCTIONS = {f"{name}.{'Tensor' if name in _ARITHMETIC else 'default'}" for name in _BOUND}
+_METHODS = {"view.default", "t.default", "transpose.int", "permute.default", "unsqueeze.default", "expand.default"}
 
 
 def _tags(function: Any) -> Any:
@@ -68,6 +56,13 @@ def unwrapped(function: Any) -> Callable[..., Any]:
     return function._op if isinstance(function, torch._ops.OpOverload) else function  # type: ignore[no-any-return]
 
 
+def cheapest(op: Any) -> Callable[..., Any]:
+    """What makes the same call of the dispatcher as an ATen operator, with the least parsing of arguments."""
+    name = str(op).removeprefix("aten.")
+    bindings = _BINDINGS if name in _FUNCTIONS else torch._C.TensorBase if name in _METHODS else None
+    return op._op if bindings is None else getattr(bindings, op._opname)  # type: ignore[no-any-return]
+
+
 def _inputs(op: Any) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
 
@@ -89,5 +84,5 @@ def _out_variant(op: Any) -> tuple[Callable[..., Any], list[str]] | None:
         outs = [argument.name for argument in other._schema.arguments if argument.is_out]
         is_known = outs == ["out"] or (outs and op._opname in _SAME_KERNEL)
         if is_known and torch.Tag.generated not in other.tags and _inputs(other) == _inputs(op):
-            return getattr(torch, op._opname) if op._opname in _BOUND else other._op, outs
+            return getattr(_BINDINGS, op._opname) if op._opname in _BOUND else other._op, outs
     return None

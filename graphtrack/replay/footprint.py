@@ -36,11 +36,11 @@ class Footprint:
 
     def check_memory(self) -> None:
         take, written = self.take, self.take.observer.written
-        for found in take.recorder.recording.storages:
+        for found in take.recorder.storages:
             buffer = take.staging.buffer_at(torch.device(found.device), found.address)
             if buffer is not None and found.origin != "intermediate":
                 buffer.written = buffer.written or found.id in written
-                buffer.used = buffer.used or found.id in take.observer.touched
+                buffer.used = buffer.used or found.id in take.observer.touched or found.id in take.observer.read
             elif found.origin not in ("intermediate", "input") and found.died is not None and found.nbytes:
                 cause = "it frees a tensor that was there before the call, or wraps memory that torch did not allocate"
                 raise Obstacle(

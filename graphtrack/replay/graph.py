@@ -1,5 +1,6 @@
 """One captured graph, as its wrapper sees it."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from graphtrack.liveness.text import format_site
 from graphtrack.memory import TensorMeta
 from graphtrack.replay.guards import MISS
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.tracking.recorder import Recorder, next_view_id, serial
+from graphtrack.tracking.oplog import next_view_id
+from graphtrack.tracking.recorder import Recorder, serial
 from graphtrack.tracking.sites import user_site
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -80,8 +82,8 @@ class Graph:
         graph = weakref.ref(self)
 
         def watch(value: object, name: str) -> weakref.ref[Any]:
-            def on_death(_: object) -> None:
-                if (alive := graph()) is not None:
+            def on_death(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+                if (alive := graph()) is not None and not is_exiting():  # at exit, modules' globals may be gone
                     alive.end(f"{name} was freed at {format_site(user_site())}")
 
             return weakref.ref(value, on_death)

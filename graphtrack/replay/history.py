@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from graphtrack.liveness.text import format_nbytes, plural, printable
 from graphtrack.replay.graph import Graph
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.tracking.recorder import dtype_name
+from graphtrack.tracking.oplog import dtype_name
 
 _REMEMBERED = 100
 

@@ -143,7 +143,7 @@ def _leaves(result: Any) -> list[Any]:
 
 
 def _lifetimes(recorder: Recorder, device: str) -> list[Lifetime]:
-    born = (s for s in recorder.recording.storages if s.origin == "intermediate" and s.device == device)
+    born = (s for s in recorder.storages if s.origin == "intermediate" and s.device == device)
     return [Lifetime(s.born, sys.maxsize if s.died is None else s.died, s.nbytes) for s in born]
 
 
@@ -151,9 +151,8 @@ def note_writes(lessons: Lessons, snapshot: Snapshot, observer: WarmupObserver) 
     tensors = snapshot.of_kind(Kind.TENSOR)
     mine = (s for s in tensors if s.key != "grad" or not observer.is_born(s.value.untyped_storage()))
     lessons.written.update(slot.path for slot in mine if serial(slot.value.untyped_storage()) in observer.written)
-    read = observer.read()
     old = (slot for slot in tensors if not observer.is_born(slot.value.untyped_storage()))
-    lessons.read.update(slot.path for slot in old if serial(slot.value.untyped_storage()) in read)
+    lessons.read.update(slot.path for slot in old if serial(slot.value.untyped_storage()) in observer.read)
 
 
 def mark_outputs(recorder: Recorder) -> None:

@@ -15,7 +15,8 @@ from graphtrack.replay.journal import MAX_VALUE_NBYTES
 from graphtrack.replay.lessons import Lessons
 from graphtrack.replay.slots import SEQUENCES, Kind, is_value
 from graphtrack.replay.snapshot import Snapshot
-from graphtrack.tracking.recorder import dtype_name, serial
+from graphtrack.tracking.oplog import dtype_name
+from graphtrack.tracking.recorder import serial
 
 
 class Mark(NamedTuple):

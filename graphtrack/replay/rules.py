@@ -1,5 +1,6 @@
 """Which ops no graph can hold, judged by their arguments before they run."""
 
+import functools
 import os
 import sys
 from types import FrameType
@@ -19,6 +20,7 @@ INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_imp
 # On CUDA these copy a status or a bound back to the host, though nothing in their schema says so.
 _WAITS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_matrix_exp", "_linalg_check_errors"}
 _READ_THEIR_VALUE = {"masked_fill_.Tensor", "masked_fill.Tensor", "index_fill_.int_Tensor", "index_fill.int_Tensor"}
+_SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc", *INDEXING}
 _OUTERMOST = os.path.join("replay", "capturing.py")  # where the captured function is called
 _MASKS = (torch.bool, torch.uint8)
 
@@ -28,6 +30,15 @@ _CAPTURABLE = "Make the optimizer with `capturable=True` and a tensor `lr` (on t
 
 def base_name(call: Call) -> str:
     return call.name.split(".")[1] if call.name.startswith("aten.") else call.name
+
+
+@functools.lru_cache(maxsize=4096)
+def has_rule(op: Any) -> bool:
+    """Whether anything here may refuse an ATen operator, or take note of it."""
+    overload = str(op).removeprefix("aten.")
+    name = overload.partition(".")[0]
+    waits = name in _WAITS | _SOMETIMES_WAIT or name.startswith("_to_sparse") or overload in _READ_THEIR_VALUE
+    return waits or operators.has_dynamic_shape(op) or operators.is_random(op) or operators.reads_to_host(op)
 
 
 def check_shape(call: Call) -> None:
@@ -57,6 +68,8 @@ def draws(call: Call) -> bool:
 
 def check_cuda(call: Call) -> None:
     """Refuse an op whose CUDA kernel would make the host wait."""
+    if operators.is_aten(call.function) and not has_rule(call.function):
+        return
     name, args = base_name(call), call.args
     if is_collective(call) and "nccl" not in torch.distributed.get_backend():
         raise Obstacle(f"`{name}` runs on a backend whose work no graph can hold", "Use NCCL, or call it outside.")

@@ -1,7 +1,6 @@
 """The two observers of a call's ops: the warm-up's takes notes, and the capture's decides."""
 
 import functools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import operators
-from graphtrack.compat.dispatch import call_kernel, modes, never_compiled
+from graphtrack.compat.dispatch import call_kernel, modes
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
 from graphtrack.liveness.records import Site
 from graphtrack.replay import rules
@@ -19,34 +18,23 @@ from graphtrack.replay.host import HostProgram
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.profiling import Profile
 from graphtrack.replay.transfers import Checks, Uploads, host_check
-from graphtrack.tracking.observer import Call, Observer
+from graphtrack.tracking.observer import Call
 from graphtrack.tracking.operators import tensors_in
 from graphtrack.tracking.recorder import Recorder, serial, storage_of
+from graphtrack.tracking.routine import RoutineObserver
 from graphtrack.tracking.sites import user_site
 
 # Their temporaries are most of a call's memory, and the pool is sized from what the warm-up sees.
 _WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}
+_NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")
 _TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
 
 
-class _Watcher(Observer):
-    """Keeps the profile hook out of the observer, whose Python is not the call's."""
-
+class _Watcher(RoutineObserver):
     def __init__(self, recorder: Recorder, profile: Profile) -> None:
         super().__init__(recorder)
         self.profile = profile
         self.written: set[int] = set()  # serial numbers
-
-    @never_compiled
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        hook = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            if not operators.is_aten(op):  # its kernel may be the user's Python
-                sys.setprofile(hook)
-            return self.on_operator(op, types, args, kwargs or {})
-        finally:
-            sys.setprofile(hook)
 
     def note(self, call: Call) -> None:
         if call.writes:
@@ -82,12 +70,11 @@ class WarmupObserver(_Watcher):
         self.generators: list[torch.Generator] = []
         self.upload_nbytes = 0
         self.reads_on_host = False
+        self.allow_routine(self.device)
 
-    def read(self) -> set[int]:
-        """The serial numbers of the storages that were read."""
-        recording = self.recorder.recording
-        views = {view for op in recording.ops for view in op.reads}
-        return {view.storage for view in recording.views if view.id in views}
+    @staticmethod
+    def wants(op: Any) -> bool:
+        return operators.reads_to_host(op) or operators.is_random(op) or str(op) in _WHOLE_LAYERS
 
     def run(self, call: Call) -> Any:
         self.note(call)
@@ -100,6 +87,7 @@ class WarmupObserver(_Watcher):
 
     def _note_cuda(self, call: Call, tensors: list[Tensor], device: torch.device) -> None:
         self.device = device
+        self.allow_routine(device)
         self.devices.add(device)
         for tensor in tensors:
             if tensor.is_cuda:
@@ -139,11 +127,17 @@ class CaptureObserver(_Watcher):
         self.setting = setting
         self.host = HostProgram(self.is_born)
         self.valued: set[int] = set()  # outside CPU storages whose values the graph has baked in
-        self.touched: set[int] = set()  # serial numbers
+        self.touched: set[int] = set()  # serial numbers, beside those in `read`
         self.draws = False
         self.opaque = False  # an op ran whose kernel may read tensors that it was not given
         self.users_check: Site | None = None  # the last one of the user's own that was deferred
         self.side_streams: set[torch.cuda.Stream] = set()
+        if setting.stream is not None and not setting.with_history:
+            self.allow_routine(setting.device, setting.stream)
+
+    @staticmethod
+    def wants(op: Any) -> bool:
+        return rules.has_rule(op) or str(op) in ("aten.as_strided.default", *_NORMALS)
 
     @property
     def sees_all(self) -> bool:
@@ -257,7 +251,7 @@ class CaptureObserver(_Watcher):
             else:
                 self.bake(on_host)
         self.look_inside(call)
-        if call.name in ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor"):
+        if call.name in _NORMALS:
             call.function = _normal
         return super().run(call)
 

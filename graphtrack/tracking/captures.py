@@ -80,9 +80,9 @@ class CheckingObserver(PassiveObserver):
             strays = [] if device is None or captured else self._accesses(call, reads, [], sites.user_site())
         self._refuse(strays)
         self.look_inside(call)
-        result = super().run(call)
+        result = self.perform(call, site := self.site())
         with dispatch.without_torch_function():
-            made, site = self._made(result, given, just_made), self.recorder.recording.ops[-1].site
+            made = self._made(result, given, just_made)
             found = [] if device is None else self._accesses(call, reads, made, site)
         if captured:
             self.accesses += found

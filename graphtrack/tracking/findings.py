@@ -7,7 +7,8 @@ from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.tracking import paths
 from graphtrack.tracking.accesses import Access
 from graphtrack.tracking.memories import Writer
-from graphtrack.tracking.recorder import dtype_name, serial
+from graphtrack.tracking.oplog import dtype_name
+from graphtrack.tracking.recorder import serial
 from graphtrack.tracking.snapshot import held_storage
 
 _MOST_NAMES = 4

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import dispatch, launches
 from graphtrack.liveness.records import Op, Origin, Site, Storage
-from graphtrack.tracking import kernels, operators, sites
+from graphtrack.tracking import kernels, operators, oplog, sites
 from graphtrack.tracking.operators import tensors_in
 from graphtrack.tracking.recorder import Recorder, next_step, storage_of
 
@@ -135,21 +135,29 @@ class Observer(Interceptor):
         super().__init__()
         self.recorder = recorder
         self.thread = threading.get_ident()
+        self.read: set[int] = set()  # the serial numbers of the storages whose bytes were read
         self._graph_inputs_known = False
 
     def run(self, call: Call) -> Any:
-        site = sites.site_above(sys._getframe(2)) or self._waiting_site()  # the nearer frames are this package's
-        record_of, view_into, reads = self.recorder.record_of, self.recorder.view_into, []
+        return self.perform(call, self.site())
+
+    def site(self) -> Site | None:
+        """The user's line, for `run` to ask."""
+        return sites.site_above(sys._getframe(3)) or self._waiting_site()  # the nearer frames are this package's
+
+    def perform(self, call: Call, site: Site | None) -> Any:
+        record_of, entries = self.recorder.record_of, list[Any]()
         with dispatch.without_torch_function():
             for tensor in call.writes if call.touches_bytes else tensors_in(call.args):
                 if record_of(tensor) is None:
-                    self._first_sight(tensor, call, site, written=call.touches_bytes)
+                    self._first_sight(tensor, call.name, site, written=call.touches_bytes)
             for tensor in call.reads:
-                if record := record_of(tensor) or self._first_sight(tensor, call, site, written=False):
-                    reads.append(view_into(record, tensor, None).id)
+                if record := record_of(tensor) or self._first_sight(tensor, call.name, site, written=False):
+                    self.read.add(record.id)
+                    entries += oplog.use(oplog.READ, record, tensor)
         result = call.function(*call.args, **call.kwargs)
         with dispatch.without_torch_function():
-            self._record(call, result, tuple(reads), site)
+            self._record(call, result, entries, site)
         return result
 
     def on_compiled(self, graph: launches.CompiledGraph, inputs: list[Any]) -> Any:
@@ -171,26 +179,24 @@ class Observer(Interceptor):
         """On the autograd engine's thread: the line that waits for the backward pass."""
         return sites.site_above(sys._current_frames().get(self.thread))
 
-    def _first_sight(self, tensor: Tensor, call: Call, site: Site | None, *, written: bool) -> Storage | None:
+    def _first_sight(self, tensor: Tensor, name: str, site: Site | None, *, written: bool) -> Storage | None:
         if (storage := storage_of(tensor)) is None:
             return None
-        if self._was_just_made(storage, call, written):
+        if self._was_just_made(storage, name, written):
             return self.recorder.add_storage(storage, "intermediate", next_step(), site)
         return self.recorder.add_storage(storage, "external", next_step(), None)
 
-    def _was_just_made(self, storage: UntypedStorage, call: Call, written: bool) -> bool:
+    def _was_just_made(self, storage: UntypedStorage, name: str, written: bool) -> bool:
         """Literals and Inductor's buffers are allocated behind the dispatcher's back, and first show as arguments."""
-        if call.name == "aten.lift_fresh.default":
+        if name == operators.LITERAL:
             return storage.resizable()  # `from_numpy` comes this way too
         if not (written or self._graph_inputs_known) or (frame := sites.generated_caller()) is None:
             return False
         constants = (value for value in frame.f_globals.values() if issubclass(type(value), Tensor))
         return written or all(storage_of(constant) is not storage for constant in constants)
 
-    def _record(self, call: Call, result: Any, reads: tuple[int, ...], site: Site | None) -> None:
+    def _record(self, call: Call, result: Any, entries: list[Any], site: Site | None) -> None:
         recorder, step = self.recorder, next_step()
-        writes: list[int] = []
-        aliases: list[int] = []
         results = [result] if type(result) is Tensor else tensors_in([result])
         for index, tensor in enumerate(call.writes + results if call.writes else results):
             if (storage := storage_of(tensor)) is None:
@@ -203,8 +209,6 @@ class Observer(Interceptor):
             else:
                 record.address, record.nbytes = storage.data_ptr(), storage.nbytes()  # `out=` and `resize_` move it
                 written = index < len(call.writes)
-            view = recorder.view_into(record, tensor, site).id
-            if view not in writes:
-                (writes if written else aliases).append(view)
-        capture = recorder.capture.id if recorder.capture else None
-        recorder.recording.ops.append(Op(step, call.name, reads, tuple(writes), tuple(aliases), site, capture))
+            entries += oplog.use(oplog.WRITE if written else oplog.ALIAS, record, tensor)
+        entries += oplog.END, Op(step, call.name, site=site, capture=recorder.capture_id)
+        recorder.log.entries += entries

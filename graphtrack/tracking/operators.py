@@ -15,7 +15,8 @@ def _aten(names: str) -> frozenset[str]:
     return frozenset(f"aten::{name}" for name in names.split())
 
 
-_SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
+LITERAL = "aten.lift_fresh.default"  # shows a tensor that was filled behind the dispatcher's back
+SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 _METADATA_ONLY = _aten(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided _efficientzerotensor"
     " _unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk record_stream is_pinned is_set_to is_same_size"
@@ -88,7 +89,7 @@ def describe(op: Any) -> Operator:
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if (kind := type(value)) in _SCALARS:  # `isinstance` is slow to say no, because of Tensor's metaclass
+        if (kind := type(value)) in SCALARS:  # `isinstance` is slow to say no, because of Tensor's metaclass
             continue
         if kind is Tensor or isinstance(value, Tensor):
             found.append(value)

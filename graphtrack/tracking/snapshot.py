@@ -14,7 +14,8 @@ from graphtrack.compat import dispatch
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.records import Holder, Recording, Segment, Storage, View
 from graphtrack.tracking import paths
-from graphtrack.tracking.recorder import Recorder, dtype_name, next_view_id, serial, storage_of
+from graphtrack.tracking.oplog import dtype_name, next_view_id
+from graphtrack.tracking.recorder import Recorder, serial, storage_of
 
 
 def allocator_segments(pool_handle: tuple[int, int] | None = None) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from graphtrack.tracking import snapshot
+from graphtrack.tracking.observer import Observer
 from graphtrack.tracking.recorder import Recorder
 
 HELD = None
@@ -21,7 +22,8 @@ def holders(recorder, **roots):
 
 def watched(device="cpu"):
     recorder, tensor = Recorder(), torch.ones(4, device=device)
-    recorder.view(tensor)
+    with Observer(recorder):
+        tensor.neg_()
     return recorder, tensor
 
 
@@ -170,7 +172,8 @@ def test_a_search_runs_none_of_the_users_code():
 
 def test_recordings_merge_by_storage_and_are_left_as_they_were():
     (first, tensor), second = watched(), Recorder()
-    second.view(tensor[1:])
+    with Observer(second):
+        tensor[1:]
     liveness = snapshot.liveness([second, first])
     del tensor
     (storage,) = liveness.storages

@@ -6,7 +6,7 @@ import torch
 from graphtrack.compat.launches import Launch
 from graphtrack.tracking import kernels
 from graphtrack.tracking.observer import Observer
-from graphtrack.tracking.recorder import Recorder
+from graphtrack.tracking.recorder import Recorder, serial
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -89,5 +89,7 @@ def test_autotuning_is_not_recorded_and_the_launch_is():
         tuned[(1,)](a, b, c=c)
     (op,) = recorder.recording.ops
     assert (op.name, op.site.text) == ("triton.through_scratch", "tuned[(1,)](a, b, c=c)")
-    assert (op.reads, op.writes) == ((recorder.view(a).id,), (recorder.view(b).id, recorder.view(c).id))
+    view_of = {view.storage: view.id for view in recorder.recording.views}
+    read, *written = (view_of[serial(tensor.untyped_storage())] for tensor in (a, b, c))
+    assert (op.reads, op.writes) == ((read,), tuple(written))
     assert c.item() == 1

@@ -1,0 +1,71 @@
+"""Ops as they are noted during a run: a flat list, from which the records of views are made when someone asks.
+
+Most warm-ups are never looked at, and a list of numbers gives the garbage collector nothing to follow.
+"""
+
+import functools
+import itertools
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtrack.liveness.records import Op, Recording, Site, Storage, View
+
+READ, WRITE, ALIAS, END = "read", "write", "alias", "end"
+
+next_view_id = itertools.count(1).__next__
+_draining = threading.RLock()
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def use(role: str, record: Storage, tensor: Tensor) -> tuple[Any, ...]:
+    return role, record.id, tensor.dtype, tensor.storage_offset(), *tensor.shape, *tensor.stride()
+
+
+class OpLog:
+    """`entries` has, for each op, the items of a `use` for each tensor, then `END` and the `Op` without its views.
+
+    Add an op's items in one step: another thread may be draining them.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = []
+        self._views: dict[tuple[Any, ...], int] = {}  # tensors with one layout share a view
+
+    def drain_into(self, recording: Recording) -> None:
+        with _draining:
+            entries = self.entries[:]
+            del self.entries[: len(entries)]
+            starts = [at for at, item in enumerate(entries) if type(item) is str]
+            uses: list[tuple[str, tuple[Any, ...]]] = []
+            for start, end in itertools.pairwise([*starts, len(entries)]):
+                if entries[start] is END:
+                    self._finish(entries[start + 1], uses, recording)
+                    uses = []
+                else:
+                    uses.append((entries[start], tuple(entries[start + 1 : end])))
+
+    def _finish(self, op: Op, uses: list[tuple[str, tuple[Any, ...]]], recording: Recording) -> None:
+        views: dict[str, list[int]] = {READ: [], WRITE: [], ALIAS: []}
+        written: set[int] = set()
+        for role, key in uses:
+            view = self._views.get(key) or self._add_view(key, None if role is READ else op.site, recording)
+            if view not in written:
+                views[role].append(view)
+            if role is WRITE:
+                written.add(view)
+        op.reads, op.writes, op.aliases = map(tuple, views.values())
+        recording.ops.append(op)
+
+    def _add_view(self, key: tuple[Any, ...], made_at: Site | None, recording: Recording) -> int:
+        (storage, dtype, offset), middle = key[:3], (len(key) + 3) // 2
+        number = self._views[key] = next_view_id()
+        layout = dtype_name(dtype), dtype.itemsize, key[3:middle], key[middle:], offset
+        recording.views.append(View(number, storage, *layout, made_at))
+        return number

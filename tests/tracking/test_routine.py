@@ -1,0 +1,179 @@
+"""The short way through the observer, against the long one."""
+
+import contextlib
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphtrack.tracking.observer import Observer
+from graphtrack.tracking.recorder import Recorder
+from graphtrack.tracking.routine import RoutineObserver
+
+
+class Short(RoutineObserver):
+    def __init__(self, device, stream=None):
+        super().__init__(Recorder())
+        self.allow_routine(torch.empty(0, device=device).device, stream)
+        self.long_way = []
+
+    def _record(self, call, *rest):  # not `run`, whose line would be taken for the user's
+        self.long_way.append(call.name)
+        super()._record(call, *rest)
+
+
+def told(observer):
+    """A recording, without what differs from run to run: its ids, its addresses, and the gaps between its steps."""
+    recording = observer.recorder.recording
+    steps = [op.step for op in recording.ops]
+    place = {record.id: at for at, record in enumerate(recording.storages)}
+    views = {v.id: (place[v.storage], v.dtype, v.sizes, v.strides, v.offset, v.made_at) for v in recording.views}
+    ops = [
+        (o.name, o.site, [[views[v] for v in part] for part in (o.reads, o.writes, o.aliases)]) for o in recording.ops
+    ]
+    storages = [
+        (
+            s.device,
+            s.nbytes,
+            s.origin,
+            s.born_at,
+            s.died_at,
+            [t and sum(o < t for o in steps) for t in (s.born, s.died)],
+        )
+        for s in recording.storages
+    ]
+    return ops, storages, {place[number] for number in observer.read}
+
+
+def training(device):
+    net = nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(6, 2)).to(device)
+    x = torch.randn(2, 4, 8, device=device)
+    return lambda: torch.autograd.grad(net(x).square().mean(), [*net.parameters()])
+
+
+def attention(device):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0).to(device), torch.randn(3, 2, 8, device=device)
+    return torch.inference_mode()(lambda: layer(x))
+
+
+def layouts(device):
+    x, index = torch.randn(4, 6, device=device), torch.tensor([2, 0], device=device)
+
+    def run():
+        left, right = x.chunk(2, dim=1)
+        parts = [
+            left * left,
+            right[:0],
+            x[index, :3],
+            x.t()[1::2, 1:],
+            x[0, 0].expand(2, 3),
+            x.view(torch.int32)[:, :3],
+        ]
+        return torch.cat(parts).sort(dim=0), torch.zeros_like(x), 2 - x, x[0, 0].view(()), torch.empty(3)[:0]
+
+    return run
+
+
+def two_devices(device):
+    x, scale = torch.randn(3, device=device), torch.tensor(2.0)
+    return lambda: ((-x * scale).cpu() + torch.arange(3), torch.tensor([1.0, 2], device=device), x.to("meta").shape)
+
+
+def not_dense(device):
+    dense = torch.eye(2, device=device)
+
+    def run():
+        nested = torch.nested.as_nested_tensor([dense[0], dense[1, :1]])
+        return (dense.to_sparse() * 2).to_dense(), (nested * 2).unbind(), (dense.as_subclass(nn.Parameter) + 1)
+
+    return run
+
+
+def compare_ways(build, device):
+    run, observers, stories = build(device), (Observer(Recorder()), Short(device)), []
+    expected = run()
+    for observer in observers:
+        with torch.autograd.set_multithreading_enabled(False), observer:
+            result = run()
+        assert_close(result, expected, rtol=0, atol=0)
+        del result
+        stories.append(told(observer))
+    assert stories[1] == stories[0]
+    assert len(observers[1].long_way) < len(stories[1][0])
+
+
+@pytest.mark.parametrize("build", [training, attention, layouts, two_devices])
+def test_both_ways_give_eagers_result_and_one_recording(build, device):
+    compare_ways(build, device)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_both_ways_pass_over_tensors_that_are_not_dense():
+    compare_ways(not_dense, torch.device("cpu"))
+
+
+def test_what_is_not_routine_takes_the_long_way(device):
+    x = torch.ones(2, device=device)
+    with Short(device) as observer:
+        y = x + 1
+        y.add_(1), y.unsqueeze_(0), torch.ones_like(y), y.to("meta"), y.t()
+    expected = ["aten.add_.Tensor", "aten.unsqueeze_.default", "aten.ones_like.default", "aten._to_copy.default"]
+    assert observer.long_way == expected
+
+
+def test_another_device_or_stream_takes_the_long_way(device):
+    if device.type != "cuda":
+        pytest.skip("needs a second device")
+    x, host, side = torch.ones(2, device=device), torch.ones(()), torch.cuda.Stream()
+    with Short(device, torch.cuda.current_stream().cuda_stream) as observer:
+        x.sin(), x * host, host.cos(), torch.ops.aten.arange.default(2)
+        with torch.cuda.stream(side):
+            x.tanh()
+    assert observer.long_way == ["aten.mul.Tensor", "aten.cos.default", "aten.arange.default", "aten.tanh.default"]
+
+
+class Listing(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append(repr((op, args, kwargs)))
+        return op(*args, **(kwargs or {}))
+
+
+def test_a_mode_below_sees_the_calls_that_it_sees_in_eager(device):
+    x, calls = torch.full((2, 2), 3.0, device=device), []
+    for observer in (contextlib.nullcontext(), Short(device)):
+        with Listing() as mode, observer:
+            torch.add(x, 2, alpha=3), torch.sub(1, x), x * True, x / x[0, 0], x.div(2, rounding_mode="floor")
+            x @ x, torch.addmm(x, x, x, beta=0.5), x[None].bmm(x[None]), torch.cat([x, x], 1), functional.silu(-x)
+            x.tanh(), x.sigmoid(), x.exp(), x.rsqrt(), x.sin(), x.cos(), x[0, 0].permute(()).view(())
+            x.view(-1), x.t(), x.transpose(0, -1), x.permute(1, 0), x.unsqueeze(-1).expand(-1, -1, 3)
+        calls.append(mode.calls)
+    assert calls[1] == calls[0]
+    assert not observer.long_way
+
+
+def test_a_profile_hook_sees_a_custom_kernel_and_nothing_of_the_observer(device):
+    def halve(x):
+        return x / 2
+
+    called, x = set(), torch.ones(2, device=device)
+    with torch.library._scoped_library("routine_tests", "FRAGMENT") as library, Short(device):
+        library.define("halve(Tensor x) -> Tensor")
+        library.impl("halve", halve, "CompositeExplicitAutograd")
+        sys.setprofile(lambda frame, event, _: called.add(frame.f_code.co_name))
+        try:
+            kept = [x + 1, x.add_(1)]
+            before = set(called)
+            kept.append(torch.ops.routine_tests.halve(x))
+        finally:
+            sys.setprofile(None)
+    assert "halve" in called
+    assert "__torch_dispatch__" in before
+    assert not before & {"site_above", "perform"}
