@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import torch
+from torch._dynamo import convert_frame
 
 from benchmarks import models
 from benchmarks.peers import TOOLS, interleaved, table
@@ -27,7 +28,23 @@ def inference(build, tools=TOOLS):
 
 
 def training(device, tools, whole, **sizes):
-    return {name: cycling(*models.mlp_training(device, TOOLS[name], whole=whole, **sizes)) for name in tools}
+    calls = {}
+    for name in tools:
+        forget_skipped_frames()
+        calls[name] = cycling(*models.mlp_training(device, TOOLS[name], whole=whole, **sizes))
+    return calls
+
+
+def forget_skipped_frames():
+    """Give each compiled tool the Dynamo guards that it would have alone in a process.
+
+    Dynamo tries an optimizer's `step` once, marks its state as static, gives up, and skips that frame from then on.
+    The tool that came second would have its optimizer's tensors guarded one by one, which adds a tenth to its step.
+    """
+    frames = torch._C._dynamo.eval_frame
+    for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
+        if not frames._debug_get_cache_entry_list(code):
+            frames.reset_code(code)
 
 
 def run(device, quick):
