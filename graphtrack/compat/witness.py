@@ -36,6 +36,10 @@ class Layout:
     requires_grad: tuple[int, int]  # in the AutogradMeta: the flag, and `grad_fn`
     data: int  # in the StorageImpl
 
+    def storage_words(self, storage: torch.UntypedStorage) -> range:
+        """Its address, and its deleter and context, which change when a lazy clone begins to share the bytes."""
+        return range(storage._cdata + self.data, storage._cdata + self.data + 3 * WORD, WORD)
+
     def words(self, value: Any) -> list[list[int]]:
         """Addresses, in stages. Those of a stage are safe to read while the earlier stages are unchanged."""
         at = id(value)

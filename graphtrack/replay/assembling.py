@@ -1,6 +1,5 @@
 """Turns a finished capture into a `Graph`: one generated function that guards, replays and makes the effects."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +24,7 @@ from graphtrack.replay.saving import Recycling
 from graphtrack.replay.slots import Kind, Slot
 from graphtrack.replay.snapshot import Snapshot
 from graphtrack.replay.source import Source, commas
+from graphtrack.replay.tripwire import StorageTripwire
 from graphtrack.replay.window import Window
 from graphtrack.tracking.operators import tensors_in
 from graphtrack.tracking.recorder import serial
@@ -247,11 +247,8 @@ class _Assembly:
         paths = {serial(slot.value.untyped_storage()): f"`{slot.path}`" for slot in slots}
         residence = leases.Residence(name, self.job.owner, take.pool, list(blocks.values()), self._kept())
         outside = {number: storage for number, storage in self.outside.items() if number in pointers}
-        residence.outside = leases.Outside(
-            [*map(weakref.ref, outside.values())],
-            [storage.data_ptr() for storage in outside.values()],
-            [paths.get(number, "a tensor") for number in outside],
-        )
+        residence.outside = StorageTripwire(outside.values())
+        residence.outside_paths = [paths.get(number, "a tensor") for number in outside]
         windows = (saved.tensor for saved in take.saved if saved.window is not None and saved.tensor is not None)
         residence.windows = [window.untyped_storage() for window in windows if residence.holds(window)]
         residence.is_padded = bool(take.padded)

@@ -1,8 +1,6 @@
 """What a finished capture did with memory that was not its own: read it, wrote it, or baked its values in."""
 
-import operator
 import weakref
-from typing import Any
 
 import torch
 
@@ -13,6 +11,7 @@ from graphtrack.replay.journal import MAX_VALUE_NBYTES
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.slots import Kind
 from graphtrack.replay.snapshot import Snapshot
+from graphtrack.replay.tripwire import StorageTripwire
 from graphtrack.tracking.recorder import serial
 
 # These read a CPU tensor of sizes through its pointer, above the dispatcher.
@@ -117,15 +116,8 @@ class Footprint:
         }
         hidden = {number: storage for number, storage in self.outside.items() if number not in reached}
         if hidden:
-            references, addresses = [*map(weakref.ref, hidden.values())], [s.data_ptr() for s in hidden.values()]
-            source.require(
-                f"{source.constant(_addresses)}({source.constant(references)}) == {source.constant(addresses)}"
-            )
+            source.require(f"{source.constant(StorageTripwire(hidden.values()).first_moved)}() is None")
         for storage in (storage for number, storage in hidden.items() if number in self.take.observer.valued):
             source.require(f"{source.constant(weakref.ref(storage))}().tolist() == {source.constant(storage.tolist())}")
         for slot in self.take.at_offset_zero:
             source.require(f"not {read(slot)}.storage_offset()")
-
-
-def _addresses(storages: list[Any]) -> list[int]:
-    return [*map(torch.UntypedStorage.data_ptr, map(operator.call, storages))]

@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,6 +17,7 @@ from graphtrack.replay.arena import aligned
 from graphtrack.replay.graph import Graph
 from graphtrack.replay.pool import Pool
 from graphtrack.replay.saving import Recycling
+from graphtrack.replay.tripwire import StorageTripwire
 from graphtrack.replay.watching import watchers
 from graphtrack.triton_kernels import Copy
 
@@ -28,14 +29,6 @@ class SecondBackward(GraphtrackError, RuntimeError):
 
     def __init__(self, name: str) -> None:
         super().__init__(f"Trying to backward through the graph a second time: what `{name}` saved is gone.")
-
-
-class Outside(NamedTuple):
-    """The storages that a forward saves by pointer."""
-
-    storages: list[weakref.ref[UntypedStorage]]
-    addresses: list[int]
-    paths: list[str]
 
 
 class Residence:
@@ -50,7 +43,8 @@ class Residence:
         self.is_padded = self.is_compiled = False
         self.recycling: Recycling | None = None
         self.windows: list[UntypedStorage] = []  # of the saved tensors that are in the pool
-        self.outside = Outside([], [], [])
+        self.outside = StorageTripwire(())  # on the storages that the forward saves by pointer
+        self.outside_paths: list[str] = []
         self.inputs: dict[int, str] = {}  # the paths of the staged inputs that were saved, by their windows' storages
         self._copiers: dict[tuple[torch.device, bool], Callable[..., None]] = {}
 
@@ -102,9 +96,8 @@ class Lease:
             self._spilled = spilled
 
     def reclaim(self) -> None:
-        outside = self.residence.outside
-        if (addresses := [*map(UntypedStorage.data_ptr, self._outside)]) != outside.addresses:
-            path = outside.paths[[*map(operator.eq, addresses, outside.addresses)].index(False)]
+        if (moved := self.residence.outside.first_moved()) is not None:
+            path = self.residence.outside_paths[moved]
             message = f"the backward of `{self.residence.name}` needs {path}, which has moved since the forward."
             raise HazardError("moved", f"{message}\nResize it after the backward, or run the forward again.")
         pool = self.residence.pool

@@ -5,14 +5,15 @@ that any change would alter (see `compat.witness`) are gathered and compared, a 
 A difference proves nothing: it only sends that region to its own, exact check.
 """
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import dynamo, witness
 from graphtrack.compat.witness import MEMORY, WORD
@@ -149,6 +150,24 @@ class TensorTripwire:
         stages = [_indices([*chain(*stage)]) for stage in zip(*map(layout.words, tensors), strict=True)]
         self._stages = [(words, MEMORY[words].tobytes()) for words in stages]
         self._items, self._ids = witness.items_of(tensors), {*map(id, tensors)}
+
+
+class StorageTripwire:
+    """Checks that storages, which it holds weakly, are alive and where they were."""
+
+    def __init__(self, storages: Collection[UntypedStorage]) -> None:
+        self._dead: list[object] = []
+        self.storages = [weakref.ref(storage, self._dead.append) for storage in storages]
+        self._addresses = [storage.data_ptr() for storage in storages]
+        layout = witness.layout()
+        self._words = None if layout is None else _indices([*chain(*map(layout.storage_words, storages))])
+        self._expected = b"" if self._words is None else MEMORY[self._words].tobytes()
+
+    def first_moved(self) -> int | None:
+        if not self._dead and self._words is not None and MEMORY[self._words].tobytes() == self._expected:
+            return None
+        now = (None if (storage := reference()) is None else storage.data_ptr() for reference in self.storages)
+        return next((at for at, address in enumerate(now) if address != self._addresses[at]), None)
 
 
 def _indices(addresses: list[int]) -> NDArray[np.int64]:
