@@ -68,7 +68,7 @@ def run(device, quick):
     for label, (gradients, prepare) in rows.items():
         torch.compiler.reset()
         with torch.set_grad_enabled(gradients):
-            us = interleaved(prepare(), rounds=3 if quick else 25, repeats=20 if gradients or quick else 200)
+            us = interleaved(prepare(), rounds=3 if quick else 150, repeats=10 if gradients or quick else 40)
         ratios = (f"{us[name] / us['reduce-overhead']:.2f}" for name in ("capture", "backend"))
         result.add_row(label, *(f"{us[name]:.1f}" if name in us else "" for name in TOOLS), *ratios)
     return [result]

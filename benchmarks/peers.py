@@ -79,8 +79,13 @@ TOOLS = {
 }
 
 
-def interleaved(calls, *, rounds, repeats, wait=False):
-    """Median microseconds a call for each of `calls`, taking turns so that noise hits all alike."""
+def interleaved(calls, **how):
+    """Median microseconds a call for each of `calls`."""
+    return {name: statistics.median(values) for name, values in sampled(calls, **how).items()}
+
+
+def sampled(calls, *, rounds, repeats, wait=False):
+    """Microseconds a call in each round, for each of `calls`. They take turns, so that noise hits all alike."""
     samples = defaultdict(list)
     for _ in range(rounds):
         for name, call in calls.items():
@@ -92,7 +97,7 @@ def interleaved(calls, *, rounds, repeats, wait=False):
             if wait:
                 synchronize()
             samples[name].append((time.perf_counter() - start) / repeats * 1e6)
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return samples
 
 
 def synchronize():

@@ -1,6 +1,7 @@
 """The time from wrapping a model to the end of its first replay, and what observing costs an op."""
 
 import functools
+import statistics
 import time
 
 import torch
@@ -8,8 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphtrack
 from benchmarks import models
-from benchmarks.peers import TOOLS, interleaved, synchronize, table
-from graphtrack.tracking.observer import Observer
+from benchmarks.peers import TOOLS, sampled, synchronize, table
+from graphtrack.replay.names import Names
+from graphtrack.replay.profiling import Profile
+from graphtrack.replay.watching import WarmupObserver
 from graphtrack.tracking.recorder import Recorder
 
 CALLS = {"tensordict": 3, "reduce-overhead": 3, "capture": 2, "backend": 2}  # up to the first replay; others take 1
@@ -32,18 +35,33 @@ class EmptyMode(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def additions(device):
+    x = torch.ones(8, device=device)
+
+    def add():
+        for _ in range(100):
+            x + x
+
+    return add, list
+
+
 def op_costs(function, make_arguments, rounds):
     def under(make_mode):
         with make_mode():
             plain()
 
     plain = functools.partial(function, *make_arguments())
-    warming = graphtrack.capture(plain, warmup=1000)
-    modes = {"empty": EmptyMode, "observer": lambda: Observer(Recorder())}
+    modes = {"empty": EmptyMode, "observer": lambda: WarmupObserver(Recorder(), Profile(Names()))}
     calls = {"plain": plain} | {name: functools.partial(under, mode) for name, mode in modes.items()}
-    us = interleaved(calls | {"warm-up": warming}, rounds=rounds, repeats=2)
-    ops, base = len(warming.liveness().recording.ops), us.pop("plain")
-    return str(ops), f"{base / ops:.0f}", *(f"{(total - base) / ops:.0f}" for total in us.values())
+    us = sampled(calls, rounds=rounds, repeats=1)
+    us |= sampled({"warm-up": lambda: graphtrack.capture(plain)()}, rounds=1 + rounds // 10, repeats=1)
+    (wrapper := graphtrack.capture(plain))()
+    ops, base = len(wrapper.liveness().recording.ops), us.pop("plain")
+
+    def cell(samples, less):
+        return "{:.0f} ({:.0f})".format(*((pick(samples) - pick(less)) / ops for pick in (min, statistics.median)))
+
+    return str(ops), cell(base, [0]), *(cell(samples, base) for samples in us.values())
 
 
 @torch.no_grad()
@@ -55,9 +73,11 @@ def run(device, quick):
         f"Llama decode, {layers} layers": lambda: models.llama_decode(device, layers),
     }
     result = table("Milliseconds to the first replay, compile caches warm", device, "", *tools)
-    costs = table("Microseconds added to an op", device, "", "ops", "plain", "empty mode", "observer", "whole warm-up")
     for label, build in builds.items():
         times = [min(first_replay_ms(name, build) for _ in range(1 if quick else 2)) for name in tools]
         result.add_row(label, *(f"{ms:.0f}" for ms in times))
-        costs.add_row(label, *op_costs(*build(), rounds=2 if quick else 15))
+    columns = "ops", "an op in eager", "empty mode", "observer", "whole warm-up"
+    costs = table("Microseconds added to an op, best (median)", device, "", *columns)
+    for label, build in {"x + x": lambda: additions(device), **builds}.items():
+        costs.add_row(label, *op_costs(*build(), rounds=2 if quick else 100))
     return [result, costs]

@@ -1,4 +1,4 @@
-"""What `track()` costs, beside PyTorch's `check_input_liveness`, and what the observer costs an op."""
+"""What `track()` costs, beside PyTorch's `check_input_liveness`, for a capture, a replay and an eager op."""
 
 import contextlib
 import inspect
@@ -11,8 +11,6 @@ import torch
 from rich.table import Table
 
 import graphtrack
-from graphtrack.tracking.observer import Observer
-from graphtrack.tracking.recorder import Recorder
 
 TENSORS = 300
 
@@ -93,11 +91,7 @@ def _ops(device: torch.device, quick: bool) -> Table:
         for _ in range(count):
             x + x
 
-    def observed() -> None:
-        with Observer(Recorder()):
-            step()
-
-    times = {"plain": _best_us(step, calls), "under the observer": _best_us(observed, calls)}
+    times = {"plain": _best_us(step, calls)}
     with graphtrack.track():
         times["under track(), no graph yet"] = _best_us(step, calls)
         if device.type == "cuda":

@@ -10,6 +10,7 @@ from torch import UntypedStorage
 from graphtrack.compat import autograd
 from graphtrack.liveness import records
 from graphtrack.memory import TensorMeta
+from graphtrack.memory.collector import uncollected
 from graphtrack.replay import backward, berths, launching, leases
 from graphtrack.replay.capturing import Job, Take, prepare, record
 from graphtrack.replay.cuda import live_blocks
@@ -41,7 +42,7 @@ class Captured:
 
 def capture_graph(job: Job) -> Captured:
     """Raises `Obstacle`, with the program's state as it was."""
-    with LOCK:
+    with LOCK, uncollected():
         take = prepare(job)
         try:
             record(take)

@@ -15,6 +15,7 @@ from graphtrack.errors import GraphtrackError, GraphtrackWarning, UncapturableEr
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.text import printable
 from graphtrack.memory import deferred
+from graphtrack.memory.collector import uncollected
 from graphtrack.replay import interrupts, rules, signature
 from graphtrack.replay.assembling import capture_graph, refusal
 from graphtrack.replay.buckets import Padding
@@ -23,7 +24,7 @@ from graphtrack.replay.family import Family, State
 from graphtrack.replay.graph import Graph
 from graphtrack.replay.guards import MISS
 from graphtrack.replay.history import History
-from graphtrack.replay.lessons import Lessons, mark_outputs, note_writes, warm_up
+from graphtrack.replay.lessons import Lessons, Warmup, mark_outputs, note_writes, warm_up
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
 from graphtrack.replay.pool import shrink_pools
@@ -143,22 +144,26 @@ class Selector:
         return self._capture(call, state)
 
     def _warm_up(self, call: _Call, state: State | None, why: str = "to warm up") -> Any:
-        lessons, before = self._lessons, call.snapshot
         self.history.ran_eagerly(why)
-        result, warmup, observer = warm_up(lessons, before)
-        after = lessons.snapshot(before.args.value, before.kwargs.value)
-        for snapshot in (before, after):
-            note_writes(lessons, snapshot, observer)
+        result, warmup, observer = warm_up(self._lessons, call.snapshot)
         if state is not None and state.is_warm:
             warmup.count += state.warmup.count
             warmup.threads |= state.warmup.threads
-        if after.obstacle is None:
-            call.family.note_warmup(State(warmup), before, after, lessons, call.padding, observer.is_born)
+        self._note_warmup(call, warmup, observer)
         if call.padding is not None:
             result = call.unpad(result, call.padding, observer)
         mark_outputs(observer.recorder)
         self._warmed = observer.recorder
         return result
+
+    @uncollected()
+    def _note_warmup(self, call: _Call, warmup: Warmup, observer: WarmupObserver) -> None:
+        lessons, before = self._lessons, call.snapshot
+        after = lessons.snapshot(before.args.value, before.kwargs.value)
+        for snapshot in (before, after):
+            note_writes(lessons, snapshot, observer)
+        if after.obstacle is None:
+            call.family.note_warmup(State(warmup), before, after, lessons, call.padding, observer.is_born)
 
     def _capture(self, call: _Call, state: State) -> Any:
         family = call.family
