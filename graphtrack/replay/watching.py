@@ -19,7 +19,7 @@ from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.profiling import Profile
 from graphtrack.replay.transfers import Checks, Uploads, host_check
 from graphtrack.tracking.observer import Call
-from graphtrack.tracking.operators import tensors_in
+from graphtrack.tracking.operators import describe, tensors_in
 from graphtrack.tracking.recorder import Recorder, serial, storage_of
 from graphtrack.tracking.routine import RoutineObserver
 from graphtrack.tracking.sites import user_site
@@ -34,7 +34,6 @@ class _Watcher(RoutineObserver):
     def __init__(self, recorder: Recorder, profile: Profile) -> None:
         super().__init__(recorder)
         self.profile = profile
-        self.written: set[int] = set()  # serial numbers
 
     def note(self, call: Call) -> None:
         if call.writes:
@@ -74,7 +73,7 @@ class WarmupObserver(_Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return operators.reads_to_host(op) or operators.is_random(op) or str(op) in _WHOLE_LAYERS
+        return operators.reads_to_host(op) or str(op) in _WHOLE_LAYERS
 
     def run(self, call: Call) -> Any:
         self.note(call)
@@ -137,7 +136,7 @@ class CaptureObserver(_Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return rules.has_rule(op) or str(op) in ("aten.as_strided.default", *_NORMALS)
+        return bool(describe(op).written) or rules.has_rule(op) or str(op) in ("aten.as_strided.default", *_NORMALS)
 
     @property
     def sees_all(self) -> bool:

@@ -1,6 +1,6 @@
 """Ops as they are noted during a run: a flat list, from which the records of views are made when someone asks.
 
-Most warm-ups are never looked at, and a list of numbers gives the garbage collector nothing to follow.
+Most warm-ups are never looked at.
 """
 
 import functools
@@ -14,6 +14,7 @@ from torch import Tensor
 from graphtrack.liveness.records import Op, Recording, Site, Storage, View
 
 READ, WRITE, ALIAS, END = "read", "write", "alias", "end"
+_USE = 6  # items
 
 next_view_id = itertools.count(1).__next__
 _draining = threading.RLock()
@@ -25,7 +26,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def use(role: str, record: Storage, tensor: Tensor) -> tuple[Any, ...]:
-    return role, record.id, tensor.dtype, tensor.storage_offset(), *tensor.shape, *tensor.stride()
+    return role, record.id, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 class OpLog:
@@ -42,14 +43,14 @@ class OpLog:
         with _draining:
             entries = self.entries[:]
             del self.entries[: len(entries)]
-            starts = [at for at, item in enumerate(entries) if type(item) is str]
-            uses: list[tuple[str, tuple[Any, ...]]] = []
-            for start, end in itertools.pairwise([*starts, len(entries)]):
-                if entries[start] is END:
-                    self._finish(entries[start + 1], uses, recording)
-                    uses = []
+            at, uses = 0, list[tuple[str, tuple[Any, ...]]]()
+            while at < len(entries):
+                if entries[at] is END:
+                    self._finish(entries[at + 1], uses, recording)
+                    at, uses = at + 2, []
                 else:
-                    uses.append((entries[start], tuple(entries[start + 1 : end])))
+                    uses.append((entries[at], tuple(entries[at + 1 : at + _USE])))
+                    at += _USE
 
     def _finish(self, op: Op, uses: list[tuple[str, tuple[Any, ...]]], recording: Recording) -> None:
         views: dict[str, list[int]] = {READ: [], WRITE: [], ALIAS: []}
@@ -64,8 +65,8 @@ class OpLog:
         recording.ops.append(op)
 
     def _add_view(self, key: tuple[Any, ...], made_at: Site | None, recording: Recording) -> int:
-        (storage, dtype, offset), middle = key[:3], (len(key) + 3) // 2
+        storage, dtype, offset, sizes, strides = key
         number = self._views[key] = next_view_id()
-        layout = dtype_name(dtype), dtype.itemsize, key[3:middle], key[middle:], offset
+        layout = dtype_name(dtype), dtype.itemsize, tuple(sizes), strides, offset
         recording.views.append(View(number, storage, *layout, made_at))
         return number

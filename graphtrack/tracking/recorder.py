@@ -115,8 +115,8 @@ class Recorder:
     def record_of(self, tensor: Tensor) -> Storage | None:
         """The record of the tensor's storage, if it has one already."""
         try:
-            return None if tensor.is_nested else self.watches[tensor.untyped_storage().__dict__[SERIAL]].record
-        except (KeyError, RuntimeError):
+            return None if tensor.is_nested else self.known(tensor.untyped_storage())
+        except RuntimeError:
             return None
 
     def known(self, storage: UntypedStorage) -> Storage | None:

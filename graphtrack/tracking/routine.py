@@ -1,4 +1,4 @@
-"""A short way through the observer for most of a model's ops: those that only compute a result, or make a view."""
+"""A short way through the observer for most ops: those that give a result or a view, or update their first argument."""
 
 import sys
 from collections.abc import Callable
@@ -31,6 +31,8 @@ class _Routine:
     name: str
     touches_bytes: bool
     takes_lists: bool  # of tensors
+    writes_first: bool
+    first_read: int  # the position from which arguments are read
 
 
 class RoutineObserver(Observer):
@@ -44,6 +46,7 @@ class RoutineObserver(Observer):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
+        self.written: set[int] = set()  # serial numbers
         self._device: torch.device | None = None
         self._stream: int | None = None
         self._plain: set[int] = set()  # the serial numbers of the storages of dense tensors on that device
@@ -55,7 +58,7 @@ class RoutineObserver(Observer):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        """Whether `run` has to see this ATen operator, though it writes no argument."""
+        """Whether `run` has to see each call of this ATen operator."""
         return False
 
     @dispatch.never_compiled
@@ -78,22 +81,24 @@ class RoutineObserver(Observer):
             entries: list[Any] = []
             try:
                 site = site_above(sys._getframe(1)) or self._waiting_site()
-                is_placed = False
-                for tensor in tensors_in(args) if routine.takes_lists else args:
+                is_placed, inputs = False, args
+                if routine.writes_first:
+                    self.written.add(self._admit(args[0], routine.name, site, written=True))
+                    is_placed, inputs = True, args[routine.first_read :]
+                for tensor in tensors_in(inputs) if routine.takes_lists else inputs:
                     if type(tensor) in _TENSORS:
                         number = tensor.untyped_storage().__dict__.get(SERIAL)
                         if number not in plain:
-                            number = self._admit(tensor, routine.name, site)
+                            number = self._admit(tensor, routine.name, site, written=False)
                         if routine.touches_bytes:
                             self.read.add(number)
-                            entries += READ, number, tensor.dtype, tensor.storage_offset()
-                            entries += tensor.shape
-                            entries += tensor.stride()
+                            offset = tensor.storage_offset()
+                            entries += READ, number, tensor.dtype, offset, tensor.shape, tensor.stride()
                         is_placed = True
                     elif type(tensor) not in _NOT_TENSORS:
                         raise ValueError
-                if kwargs and "device" in kwargs:
-                    is_placed = kwargs["device"] == device
+                if kwargs:
+                    is_placed = "generator" not in kwargs and (kwargs.get("device", is_placed and device) == device)
             except (RuntimeError, ValueError):  # also from a tensor with no storage, and a thread with no caller
                 is_placed = False
             if not is_placed:
@@ -104,7 +109,7 @@ class RoutineObserver(Observer):
             for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
                 try:
                     storage, sizes, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
-                    role, number = ALIAS, storage.__dict__.get(SERIAL)
+                    role, number = WRITE if routine.writes_first else ALIAS, storage.__dict__.get(SERIAL)
                     if number not in recorder.watches:
                         record = recorder.add_result(storage, step, site)
                         role, number = WRITE if routine.touches_bytes else ALIAS, record.id
@@ -112,9 +117,7 @@ class RoutineObserver(Observer):
                             plain.add(number)
                 except RuntimeError:  # sparse or nested
                     continue
-                entries += role, number, tensor.dtype, tensor.storage_offset()
-                entries += sizes
-                entries += strides
+                entries += role, number, tensor.dtype, tensor.storage_offset(), sizes, strides
             entries += END, Op(step, routine.name, (), (), (), site, recorder.capture_id)
             recorder.log.entries += entries
             return result
@@ -122,11 +125,11 @@ class RoutineObserver(Observer):
             if hook is not None:
                 sys.setprofile(hook)
 
-    def _admit(self, tensor: Tensor, name: str, site: Site | None) -> int:
+    def _admit(self, tensor: Tensor, name: str, site: Site | None, *, written: bool) -> int:
         """Returns the serial number of the tensor's storage. Raises `ValueError` if it is not for a routine op."""
-        if tensor.device != self._device or tensor.is_nested or tensor.is_quantized:
+        if type(tensor) not in _TENSORS or tensor.device != self._device or tensor.is_nested or tensor.is_quantized:
             raise ValueError
-        record = self.recorder.record_of(tensor) or self._first_sight(tensor, name, site, written=False)
+        record = self.recorder.record_of(tensor) or self._first_sight(tensor, name, site, written=written)
         if record is None:
             raise ValueError
         self._plain.add(record.id)
@@ -135,12 +138,14 @@ class RoutineObserver(Observer):
     def _classify(self, op: Any) -> _Routine | None:
         if id(op) in self._routines or not is_aten(op):
             return None
-        operator = operators.describe(op)
-        tensors = [argument for argument in dispatch.schema(op).arguments if "Tensor" in str(argument.type)]
+        operator, schema = operators.describe(op), dispatch.schema(op)
+        tensors = [argument for argument in schema.arguments if "Tensor" in str(argument.type)]
+        # `add_` and its like: it returns the tensor that it writes, and nothing else.
+        writes_first = operator.written == {"self"} and operator.parameters[0] == "self" and len(schema.returns) == 1
         special = (
-            operator.composite_on
-            or operator.written
-            or operator.unread
+            ((operator.written or operator.unread) and not (writes_first and operator.touches_bytes))
+            or operator.composite_on
+            or operator.may_accumulate
             or operator.written_in_training
             or operator.name == operators.LITERAL
             or "quant" in operator.name
@@ -149,6 +154,7 @@ class RoutineObserver(Observer):
             or self.wants(op)
         )
         takes_lists = any("List" in str(argument.type) for argument in tensors)
-        routine = None if special else _Routine(cheapest(op), operator.name, operator.touches_bytes, takes_lists)
+        facts = operator.name, operator.touches_bytes, takes_lists, writes_first, len(operator.unread)
+        routine = None if special else _Routine(cheapest(op), *facts)
         _classified.append(op)
         return self._routines.setdefault(id(op), routine)

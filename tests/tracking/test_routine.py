@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphtrack.tracking.observer import Observer
-from graphtrack.tracking.recorder import Recorder
+from graphtrack.tracking.recorder import Recorder, serial
 from graphtrack.tracking.routine import RoutineObserver
 
 
@@ -78,6 +78,18 @@ def layouts(device):
     return run
 
 
+def updates(device):
+    state, index = torch.ones(4, 2, device=device), torch.tensor([2, 0], device=device)
+
+    def run():
+        x = state.fill_(2).clone()
+        x.mul_(x).add_(1)[1].copy_(state[0])
+        x.index_copy_(0, index, state[:2]).index_put_((index,), state[2:], accumulate=True)
+        return x.addmm_(state, state[:2]), state.t().zero_()
+
+    return run
+
+
 def two_devices(device):
     x, scale = torch.randn(3, device=device), torch.tensor(2.0)
     return lambda: ((-x * scale).cpu() + torch.arange(3), torch.tensor([1.0, 2], device=device), x.to("meta").shape)
@@ -106,7 +118,7 @@ def compare_ways(build, device):
     assert len(observers[1].long_way) < len(stories[1][0])
 
 
-@pytest.mark.parametrize("build", [training, attention, layouts, two_devices])
+@pytest.mark.parametrize("build", [training, attention, layouts, updates, two_devices])
 def test_both_ways_give_eagers_result_and_one_recording(build, device):
     compare_ways(build, device)
 
@@ -120,9 +132,16 @@ def test_what_is_not_routine_takes_the_long_way(device):
     x = torch.ones(2, device=device)
     with Short(device) as observer:
         y = x + 1
-        y.add_(1), y.unsqueeze_(0), torch.ones_like(y), y.to("meta"), y.t()
-    expected = ["aten.add_.Tensor", "aten.unsqueeze_.default", "aten.ones_like.default", "aten._to_copy.default"]
+        y.add_(1), torch.neg(x, out=y), y.unsqueeze_(0), torch.ones_like(y), y.to("meta"), y.t()
+    expected = ["aten.neg.out", "aten.unsqueeze_.default", "aten.ones_like.default", "aten._to_copy.default"]
     assert observer.long_way == expected
+
+
+def test_the_short_way_notes_what_is_written(device):
+    x, y = torch.ones(2, device=device), torch.ones(2, device=device)
+    with Short(device) as observer:
+        x[1:].copy_(y[:1])
+    assert (observer.written, observer.read) == ({serial(x.untyped_storage())}, {serial(y.untyped_storage())})
 
 
 def test_another_device_or_stream_takes_the_long_way(device):
