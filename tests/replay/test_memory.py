@@ -195,6 +195,11 @@ kept[1].sum().backward()
 compiled = torch.compile(lambda x: x + 1, backend="graphtrack", options={{"compiler": "aten"}})
 kept += [compiled(torch.ones(2, device="{device}")) for _ in range(3)]
 print(net.stats.replays)
+
+import os, sys
+os.halve = graphtrack.capture(lambda x: x / os.cpu_count())
+kept += [os.halve(torch.ones(2, device="{device}")) for _ in range(3)]
+os.modules = [*sys.modules.values()]  # so that Python empties graphtrack's modules before this wrapper dies
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "2\n")
