@@ -42,11 +42,13 @@ class Captured:
 
 def capture_graph(job: Job) -> Captured:
     """Raises `Obstacle`, with the program's state as it was."""
-    with LOCK, uncollected():
-        take = prepare(job)
+    with LOCK:
+        with uncollected():
+            take = prepare(job)
         try:
             record(take)
-            return _Assembly(take).finish()
+            with uncollected():
+                return _Assembly(take).finish()
         except BaseException as error:
             if isinstance(error, ExactStridesNeeded):
                 job.lessons.exact_strides = True

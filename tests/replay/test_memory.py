@@ -239,3 +239,16 @@ def test_32_inputs_and_4_outputs_take_three_device_calls_and_no_wait(cuda):
     }
     assert made == {"kernels": 2, "graph_launches": 1}
     torch.testing.assert_close(outputs, [sum(inputs[k::4]) for k in range(4)])
+
+
+def test_a_capture_on_the_host_lets_the_collector_free_the_functions_cycles():
+    def function(x):
+        collects[0] = gc.isenabled()
+        return x + 1
+
+    collects = [None]
+    wrapper, x = graphtrack.capture(function), torch.ones(2)
+    for _ in range(4):
+        wrapper(x)
+        assert collects == [True]
+    assert wrapper.stats.replays
