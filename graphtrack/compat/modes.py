@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 _C: Any = torch._C
 
 dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 saved_tensor_hooks: Callable[[], tuple[Any, Any] | None] = functools.partial(
     _C._autograd._top_saved_tensors_default_hooks, True
 )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphtrack.compat import dispatch
-from graphtrack.compat.modes import dispatch_depth
+from graphtrack.compat.modes import dispatch_depth, has_function_mode
 from graphtrack.compat.operators import changes_metadata, cheapest, is_aten
 from graphtrack.compat.storage import raw_stream
 from graphtrack.liveness.records import Op, Site
@@ -74,6 +74,7 @@ class RoutineObserver(Observer):
                 or device is None
                 or (self._stream is not None and self._stream != raw_stream(device.index))
                 or (dispatch_depth() and dispatch.is_tracing())
+                or has_function_mode()  # it would see the bindings and getters that are called here
             ):
                 if hook is not None and not is_aten(op):  # its kernel may be the program's Python
                     sys.setprofile(hook)
@@ -88,7 +89,7 @@ class RoutineObserver(Observer):
                 for tensor in tensors_in(inputs) if routine.takes_lists else inputs:
                     if type(tensor) in _TENSORS:
                         number = tensor.untyped_storage().__dict__.get(SERIAL)
-                        if number not in plain:
+                        if number not in plain or tensor.is_nested:  # that may be a view of a dense one
                             number = self._admit(tensor, routine.name, site, written=False)
                         if routine.touches_bytes:
                             self.read.add(number)
@@ -109,8 +110,10 @@ class RoutineObserver(Observer):
             for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
                 try:
                     storage, sizes, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
-                    role, number = WRITE if routine.writes_first else ALIAS, storage.__dict__.get(SERIAL)
-                    if number not in recorder.watches:
+                    role, number = WRITE if routine.writes_first else ALIAS, storage.__dict__.get(SERIAL, 0)
+                    if (watch := recorder.watches.get(number)) is not None:
+                        watch.record.address, watch.record.nbytes = storage.data_ptr(), storage.nbytes()
+                    else:
                         record = recorder.add_result(storage, step, site)
                         role, number = WRITE if routine.touches_bytes else ALIAS, record.id
                         if storage.device == device:

@@ -66,6 +66,14 @@ def test_an_obstacle_gives_eagers_results_and_one_warning(bench, name):
     assert message.splitlines()[-1] in wrapper.explain()
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_view_of_a_dense_tensor_is_not_dense(bench):
+    def function(x):
+        return torch.nested.as_nested_tensor((x + 1).view(2, 2, -1)).transpose(1, 2).unbind()[1] * 2
+
+    bench.same_eagerly(lambda wrap: [*map(wrap(function), map(bench.vector, CALLS))], "not dense")
+
+
 def test_the_warning_quotes_the_line(bench):
     def function(x):
         y = x + 1

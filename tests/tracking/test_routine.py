@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -90,6 +91,17 @@ def updates(device):
     return run
 
 
+def resized(device):
+    x = torch.ones(4, device=device)
+
+    def run():
+        y = x + 1
+        y.untyped_storage().resize_(64)  # no op says so
+        return y[:2]
+
+    return run
+
+
 def two_devices(device):
     x, scale = torch.randn(3, device=device), torch.tensor(2.0)
     return lambda: ((-x * scale).cpu() + torch.arange(3), torch.tensor([1.0, 2], device=device), x.to("meta").shape)
@@ -118,7 +130,7 @@ def compare_ways(build, device):
     assert len(observers[1].long_way) < len(stories[1][0])
 
 
-@pytest.mark.parametrize("build", [training, attention, layouts, updates, two_devices])
+@pytest.mark.parametrize("build", [training, attention, layouts, updates, resized, two_devices])
 def test_both_ways_give_eagers_result_and_one_recording(build, device):
     compare_ways(build, device)
 
@@ -176,6 +188,21 @@ def test_a_mode_below_sees_the_calls_that_it_sees_in_eager(device):
         calls.append(mode.calls)
     assert calls[1] == calls[0]
     assert not observer.long_way
+
+
+class SubtractsInstead(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.sub if function is torch.add else function)(*args, **(kwargs or {}))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_function_mode_is_not_shown_a_binding_that_the_program_did_not_call(device):
+    scripted = torch.jit.CompilationUnit("def add(x):\n  return x + x\n").add
+    x, results = torch.ones(2, device=device), []
+    for observer in (contextlib.nullcontext(), Short(device)):
+        with SubtractsInstead(), observer:
+            results.append(scripted(x))
+    assert_close(*results)
 
 
 def test_a_profile_hook_sees_a_custom_kernel_and_nothing_of_the_observer(device):
