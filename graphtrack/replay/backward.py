@@ -20,6 +20,7 @@ from graphtrack.compat import autograd, dispatch, dynamo
 from graphtrack.compat.storage import Unobserved, stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.memory.devices import CPU
+from graphtrack.replay import interrupts
 from graphtrack.replay.cuda import undisturbed
 from graphtrack.replay.leases import Lease, Residence, SecondBackward
 from graphtrack.replay.obstacle import Obstacle
@@ -150,7 +151,7 @@ class _Differentiate:
     def _run(self, edges: tuple[Any, ...], seeds: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
         residence, cuda = self._residence, self._residence.pool.cuda
         eager_on_cuda = cuda is not None and not stream_is_capturing()
-        with contextlib.ExitStack() as stack:
+        with interrupts.Held(), contextlib.ExitStack() as stack:
             if eager_on_cuda or (self._part.contexts and not watchers()):
                 stack.enter_context(_Uncaptured(passive=bool(watchers())))
             if cuda is not None and eager_on_cuda:  # each node runs on its forward's stream
@@ -161,7 +162,8 @@ class _Differentiate:
             if residence.is_compiled:
                 stack.enter_context(dynamo.without_donated_buffers())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            found = torch.autograd.grad(edges, self._part.leaves, seeds, retain_graph=True, allow_unused=True)
+            with interrupts.Allowed():
+                found = torch.autograd.grad(edges, self._part.leaves, seeds, retain_graph=True, allow_unused=True)
         dense = {at: grad for at, grad in enumerate(found) if grad is not None and grad.layout is torch.strided}
         for grad in (grad for grad in dense.values() if eager_on_cuda and grad.is_cuda):
             grad.record_stream(torch.cuda.current_stream(grad.device))

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import graphtrack
-from graphtrack.memory import deferred
+from graphtrack.memory import collector, deferred
 from graphtrack.replay import assembling, capturing, launching, lessons, marks, pool
 
 PACKAGE = os.path.dirname(graphtrack.__file__)
@@ -74,7 +74,7 @@ class Program:
         assert self.step.stats.replays >= replays + 2
 
 
-def interrupted(action, at):
+def interrupted(action, at, within):
     """Send SIGINT as graphtrack enters its function number `at`. Returns how many it entered, and if it was raised."""
     entered = 0
 
@@ -83,7 +83,7 @@ def interrupted(action, at):
         code = frame.f_code
         # Python drops what is raised in a finalizer, or in a generator that it is closing.
         if (
-            code.co_filename.startswith(PACKAGE)
+            code.co_filename.startswith(within)
             and code.co_name != "<genexpr>"
             and not any(map(is_finalizer, stack(frame)))
         ):
@@ -114,6 +114,14 @@ def is_finalizer(frame):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_ctrl_c_at_any_point_is_raised_and_leaves_a_usable_wrapper(bench, stage):
+    interrupt_throughout(bench, stage, PACKAGE, points=int(os.environ.get("GRAPHTRACK_INTERRUPTS", "12")))
+
+
+def test_ctrl_c_as_a_backwards_warm_up_holds_or_releases_finalizers(cuda):
+    interrupt_throughout(cuda, "backward's warm-up", (deferred.__file__, collector.__file__), points=sys.maxsize)
+
+
+def interrupt_throughout(bench, stage, within, *, points):
     in_backward = stage.startswith("backward")
 
     def attempt(at):
@@ -122,7 +130,7 @@ def test_ctrl_c_at_any_point_is_raised_and_leaves_a_usable_wrapper(bench, stage)
             program(seed)
         if in_backward:
             program.forward(7)
-        entered, raised = interrupted(program.backward if in_backward else lambda: program.forward(7), at)
+        entered, raised = interrupted(program.backward if in_backward else lambda: program.forward(7), at, within)
         assert raised == (0 < at <= entered), at
         assert process_state() == state, at
         assert program.held.count.item() - STAGES[stage] in (0, 1)
@@ -130,7 +138,6 @@ def test_ctrl_c_at_any_point_is_raised_and_leaves_a_usable_wrapper(bench, stage)
         program.step.reset()
         return entered
 
-    points = int(os.environ.get("GRAPHTRACK_INTERRUPTS", "12"))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         state = process_state()
