@@ -40,19 +40,21 @@ class OpLog:
         self._views: dict[tuple[Any, ...], int] = {}  # tensors with one layout share a view
 
     def drain_into(self, recording: Recording) -> None:
+        """If it is interrupted, the entries stay for the next time."""
         with _draining:
-            entries = self.entries[:]
-            del self.entries[: len(entries)]
+            entries, ops = self.entries[:], []
             at, uses = 0, list[tuple[str, tuple[Any, ...]]]()
             while at < len(entries):
                 if entries[at] is END:
-                    self._finish(entries[at + 1], uses, recording)
+                    ops.append(self._finish(entries[at + 1], uses, recording))
                     at, uses = at + 2, []
                 else:
                     uses.append((entries[at], tuple(entries[at + 1 : at + _USE])))
                     at += _USE
+            del self.entries[:at]
+            recording.ops += ops
 
-    def _finish(self, op: Op, uses: list[tuple[str, tuple[Any, ...]]], recording: Recording) -> None:
+    def _finish(self, op: Op, uses: list[tuple[str, tuple[Any, ...]]], recording: Recording) -> Op:
         views: dict[str, list[int]] = {READ: [], WRITE: [], ALIAS: []}
         written: set[int] = set()
         for role, key in uses:
@@ -62,11 +64,10 @@ class OpLog:
             if role is WRITE:
                 written.add(view)
         op.reads, op.writes, op.aliases = map(tuple, views.values())
-        recording.ops.append(op)
+        return op
 
     def _add_view(self, key: tuple[Any, ...], made_at: Site | None, recording: Recording) -> int:
         storage, dtype, offset, sizes, strides = key
-        number = self._views[key] = next_view_id()
-        layout = dtype_name(dtype), dtype.itemsize, tuple(sizes), strides, offset
-        recording.views.append(View(number, storage, *layout, made_at))
-        return number
+        view = View(next_view_id(), storage, dtype_name(dtype), dtype.itemsize, tuple(sizes), strides, offset, made_at)
+        recording.views.append(view)
+        return self._views.setdefault(key, view.id)

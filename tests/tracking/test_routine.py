@@ -1,6 +1,7 @@
 """The short way through the observer, against the long one."""
 
 import contextlib
+import itertools
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphtrack.tracking import oplog
 from graphtrack.tracking.observer import Observer
 from graphtrack.tracking.recorder import Recorder, serial
 from graphtrack.tracking.routine import RoutineObserver
@@ -223,3 +225,21 @@ def test_a_profile_hook_sees_a_custom_kernel_and_nothing_of_the_observer(device)
     assert "halve" in called
     assert "__torch_dispatch__" in before
     assert not before & {"site_above", "perform"}
+
+
+def test_a_recording_is_whole_after_an_interrupt_while_it_was_put_together(device, monkeypatch):
+    run, observers = layouts(device), (Short(device), Short(device))
+    for observer in observers:
+        with observer:
+            run()
+    expected, next_view_id, calls = told(observers[0]), oplog.next_view_id, itertools.count()
+
+    def interrupted():
+        if next(calls) == 5:
+            raise KeyboardInterrupt
+        return next_view_id()
+
+    monkeypatch.setattr(oplog, "next_view_id", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        told(observers[1])
+    assert told(observers[1]) == expected
