@@ -37,8 +37,8 @@ class Layout:
     data: int  # in the StorageImpl
 
     def storage_words(self, storage: torch.UntypedStorage) -> range:
-        """Its address, and its deleter and context, which change when a lazy clone begins to share the bytes."""
-        return range(storage._cdata + self.data, storage._cdata + self.data + 3 * WORD, WORD)
+        """Its address, and its deleter, which changes when a lazy clone begins to share the bytes."""
+        return range(storage._cdata + self.data, storage._cdata + self.data + 2 * WORD, WORD)
 
     def words(self, value: Any) -> list[list[int]]:
         """Addresses, in stages. Those of a stage are safe to read while the earlier stages are unchanged."""
@@ -48,7 +48,7 @@ class Layout:
             fields = (*self.impl_fields, *(start + step for start in (self.sizes, self.strides) for step in dimensions))
             autograd = _read(impl + self.autograd)
             last = [
-                value.untyped_storage()._cdata + self.data,
+                *self.storage_words(value.untyped_storage()),
                 *(autograd + at for at in self.requires_grad if autograd),
             ]
             return [[at + _TYPE, at + self.impl], [impl + field for field in fields], last]
@@ -181,6 +181,7 @@ def _tensor_experiments() -> Iterable[Experiment]:
     yield matrix(), rebind(lambda tensor: tensor.view(torch.int32))
     yield matrix(), lambda tensor: tensor.unsqueeze_(2)
     yield matrix(), lambda tensor: tensor.untyped_storage().resize_(4096)
+    yield matrix(), torch._lazy_clone
     yield matrix(), lambda tensor: tensor.requires_grad_()
     yield matrix().requires_grad_(), lambda tensor: tensor.requires_grad_(False)
     yield matrix().requires_grad_().requires_grad_(False), _give_history

@@ -25,6 +25,7 @@ from graphtrack.replay.literals import watching_lists
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.pool import Pool, pool_for
 from graphtrack.replay.profiling import Profile
+from graphtrack.replay.resizing import Resizes
 from graphtrack.replay.saving import Saved, saving_into
 from graphtrack.replay.slots import Kind, Slot
 from graphtrack.replay.snapshot import Snapshot
@@ -200,6 +201,7 @@ def record(take: Take) -> None:
         obstacle = rules.failed(error)
     finally:
         take.observer.host.undo()
+        resized = take.observer.setting.resizes.undo()
         take.stores, take.bumped, unrepeatable = take.journal.end(lessons.names.mentioned)
         drew = any(np.any(a != b) for a, b in zip(numpy_state, np.random.get_state(), strict=True))
         np.random.set_state(numpy_state) if drew else None
@@ -208,7 +210,7 @@ def record(take: Take) -> None:
         obstacle, profile.obstacle = profile.obstacle.bare(), None
     if drew:
         obstacle = Obstacle("it draws from `np.random`", "Draw outside and pass the value in, or use torch's.")
-    if (obstacle := obstacle or unrepeatable or _hindsight(take)) is not None:
+    if (obstacle := obstacle or resized or unrepeatable or _hindsight(take)) is not None:
         raise obstacle
 
 
@@ -255,7 +257,8 @@ def _setting(take: Take) -> Setting:
     warmup, name = take.job.warmup, take.job.lessons.subject.name
     tensors = take.job.snapshot.of_kind(Kind.TENSOR)
     existing = {id(take.stand_ins.get(slot, slot.value)): slot.path for slot in tensors}
-    setting = Setting(name, warmup.device, existing, take.on_numpy, take.on_as_strided)
+    resizes = Resizes({slot.path: take.stand_ins.get(slot, slot.value) for slot in tensors})
+    setting = Setting(name, warmup.device, existing, take.on_numpy, take.on_as_strided, resizes)
     if warmup.runs_backward:
         setting.with_history = {id(take.stand_ins.get(s, s.value)) for s in tensors if s.value.grad_fn is not None}
     if take.pool.cuda is not None:

@@ -55,6 +55,10 @@ class HostProgram:
         self._sources[serial(storage)] = frozenset()
         self._sizes[serial(storage)] = copy.nbytes()
 
+    def borrow(self, storage: UntypedStorage) -> None:
+        """Give an outside storage a place among those born in the call: it has memory only while the call runs."""
+        self._sizes.setdefault(serial(storage), 0)
+
     def sources(self, tensors: Iterable[Tensor]) -> Sources:
         found: frozenset[int] = frozenset()
         for storage in (tensor.untyped_storage() for tensor in tensors):
@@ -111,7 +115,8 @@ class HostProgram:
 
     def back_up(self, storage: UntypedStorage) -> None:
         number = serial(storage)
-        if number not in self._sizes and not self._is_born(storage) and self._sources.get(number, ()) is not None:
+        is_outside = storage.nbytes() and number not in self._sizes and not self._is_born(storage)
+        if is_outside and self._sources.get(number, ()) is not None:
             self._sources[number] = None
             self._undo.append(functools.partial(storage.copy_, storage.clone()))
 

@@ -51,7 +51,8 @@ class Lessons:
         if slot.kind is Kind.ARRAY:
             can_stage = value.dtype.kind in "biufc" and slot.path not in self.valued
             return can_stage and bool(slot.argument or slot.path in self.loose or value.nbytes > MAX_VALUE_NBYTES)
-        if slot.argument in self.shared or slot.path in self.pinned:
+        is_released = value.numel() and not value.untyped_storage().nbytes()  # it has a shape, and nothing to copy
+        if is_released or slot.argument in self.shared or slot.path in self.pinned:
             return False
         if slot.path in self.loose or not slot.argument:
             return slot.path in self.loose

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -17,6 +18,9 @@ from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
 from graphtrack.tracking.sites import PACKAGE, is_library
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"}
+# Methods of a storage that use its bytes, or give it other memory, with no op.
+_SHARING = {"_share_fd_cpu_", "_share_filename_cpu_"}
+_UNSEEN = {"_byteswap", "_set_from_file", "_write_file", "_swap_data_ptr_", "_resize_with_addr_"}
 _KNOWN_MODULES = {"torch", "numpy", "triton", *sys.stdlib_module_names}
 
 # Beneath these files nothing is the call's own doing.
@@ -28,6 +32,7 @@ _LANDMARKS = {
     ("torch/autograd/__init__.py", "backward"): "backward",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
     ("torch/_tensor_str.py", "_str"): "prints",
+    ("torch/storage.py", "__deepcopy__"): "deepcopy",
     ("torch/_tensor.py", "register_hook"): "hooks",
     ("torch/nn/parallel/distributed.py", "forward"): "ddp",
     ("triton/runtime/autotuner.py", "_bench"): "compiles",
@@ -44,6 +49,7 @@ class Profile:
         self.seen: set[str] = set()  # landmarks, and "pointers", "numpy", "rewinds", "hooks"
         self.obstacle: Obstacle | None = None
         self.events: set[int] = set()  # the `id`s of the CUDA events that were there before the call
+        self.on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None  # may raise `Obstacle`
         self._capturing = capturing
         self._host = host
         self._codes: dict[int, tuple[Any, str | None, Mentions | None]] = {}
@@ -123,6 +129,8 @@ class Profile:
             self.names.traced = True
         elif role == "prints":
             self._refuse("it formats a tensor, which reads it on the host", ON_DEVICE)
+        elif role == "deepcopy":
+            self._refuse("`copy.deepcopy` allocates a tensor with no op", "Use `.detach().clone()`.")
         elif role == "ddp":
             self._refuse("it calls DistributedDataParallel", "Wrap the inner module, and put DDP around the wrapper.")
         elif role == "compiles" and frame.f_code.co_name in ("_compile", "compile_fx_inner", "_bench"):
@@ -135,6 +143,8 @@ class Profile:
             return
         if issubclass(kind, torch.Tensor):
             self._judge_tensor_method(frame, owner, name)
+        elif kind is torch.UntypedStorage:
+            self._judge_storage_method(owner, name)
         elif kind is torch.Generator:
             if name in ("manual_seed", "seed"):
                 self._refuse("it seeds a random generator", "Seed it before the call.")
@@ -162,6 +172,17 @@ class Profile:
             self.seen.add("pointers")
             if self._host:
                 self._refuse("it takes `.data_ptr()`, and on the CPU only torch's ops can be recorded", MOVE_OUT)
+
+    def _judge_storage_method(self, storage: Any, name: str) -> None:
+        if name in _SHARING and not storage.is_shared():
+            self._refuse("it moves a tensor to shared memory", "Call `share_memory_()` outside the function.")
+        elif name in _UNSEEN:
+            self._refuse(f"it calls a storage's `{name}`, which a replay would not", MOVE_OUT)
+        elif name == "resize_":
+            try:
+                self.on_resize(storage)
+            except Obstacle as obstacle:
+                self._refuse(obstacle.cause, obstacle.remedy)
 
     def _judge_function(self, owner: object, name: str, module: str) -> None:
         package = module.partition(".")[0]

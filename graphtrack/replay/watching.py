@@ -17,6 +17,7 @@ from graphtrack.replay.arena import aligned
 from graphtrack.replay.host import HostProgram
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.profiling import Profile
+from graphtrack.replay.resizing import Resizes
 from graphtrack.replay.transfers import Checks, Uploads, host_check
 from graphtrack.tracking.observer import Call
 from graphtrack.tracking.operators import describe, tensors_in
@@ -27,6 +28,7 @@ from graphtrack.tracking.sites import user_site
 # Their temporaries are most of a call's memory, and the pool is sized from what the warm-up sees.
 _WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}
 _NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")
+_JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", *_NORMALS)
 _TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
 
 
@@ -112,6 +114,7 @@ class Setting:
     existing: dict[int, str]  # the tensors in slots and their stand-ins, by `id`, with their paths
     on_numpy: Callable[[UntypedStorage], bool]  # meets memory that numpy owns; says whether it is a constant
     on_as_strided: Callable[[Call], None]
+    resizes: Resizes
     with_history: set[int] = field(default_factory=set)  # tensors through which an inner backward would leave the call
     stream: int | None = None  # the handle of the one that captures
     uploads: Uploads | None = None
@@ -131,12 +134,13 @@ class CaptureObserver(_Watcher):
         self.opaque = False  # an op ran whose kernel may read tensors that it was not given
         self.users_check: Site | None = None  # the last one of the user's own that was deferred
         self.side_streams: set[torch.cuda.Stream] = set()
+        profile.on_resize = self._resize
         if setting.stream is not None and not setting.with_history:
             self.allow_routine(setting.device, setting.stream)
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return bool(describe(op).written) or rules.has_rule(op) or str(op) in ("aten.as_strided.default", *_NORMALS)
+        return bool(describe(op).written) or rules.has_rule(op) or str(op) in _JUDGED
 
     @property
     def sees_all(self) -> bool:
@@ -199,6 +203,10 @@ class CaptureObserver(_Watcher):
             if (id(target) in self.setting.existing or resizes) and not same and name != "detach_":
                 path = self.setting.existing.get(id(target), "a tensor from outside the call")
                 raise Obstacle(f"`{name}` changes the layout of `{path}`", "Do that before the call, or on a view.")
+        elif name == "inductor.resize_storage_bytes_.default":
+            self._resize(call.args[0].untyped_storage())
+        elif name == "_lazy_clone":
+            raise Obstacle("`_lazy_clone` copies its tensor later, with no op that a graph could hold", "Use `clone`.")
         elif name == "as_strided":
             self.setting.on_as_strided(call)
         elif name == "lift_fresh" and call.args[0].is_cpu:
@@ -207,6 +215,12 @@ class CaptureObserver(_Watcher):
                 self.recorder.storage(storage, "intermediate")
                 self.host.literal(storage)
         return super().run(call)
+
+    def _resize(self, storage: UntypedStorage) -> None:
+        if not self.is_born(storage):
+            self.setting.resizes.borrow(storage)
+            if storage.device.type == "cpu":
+                self.host.borrow(storage)
 
     def bake(self, tensors: list[Tensor]) -> None:
         """The graph is about to depend on the present values of CPU tensors."""

@@ -1,5 +1,6 @@
 """What cannot be graphed runs eagerly, with one warning that gives the line, the cause and the remedy."""
 
+import copy
 import ctypes
 import gc
 import itertools
@@ -22,6 +23,12 @@ def assign_masked(x):
     return y
 
 
+def swap_bytes(x):
+    y = x.int()
+    y.untyped_storage().byteswap(torch.int32)
+    return y
+
+
 OBSTACLES = {
     "item": (lambda x: x * x.sum().item(), "on the host"),
     "branch": (lambda x: x + 1 if x.sum() > 40 else x - 1, "on the host"),
@@ -39,6 +46,9 @@ OBSTACLES = {
     "print": (lambda x: print(end="") or x + 1, "print"),
     "seed": (lambda x: torch.manual_seed(1) and torch.rand_like(x), "seeds"),
     "layout": (lambda x: x.unsqueeze_(0) + 1, "changes the layout of `x`"),
+    "lazy clone": (lambda x: torch._lazy_clone(x * 2), "`_lazy_clone`"),
+    "deepcopy": (lambda x: copy.deepcopy(x * 2), "`copy.deepcopy`"),
+    "byteswap": (swap_bytes, "`_byteswap`"),
     "closure": (lambda x: (x + 1, lambda: x)[: 2 if x.dim() else 1], "cannot be built again"),
     "sparse": (lambda x: x.cpu().to_sparse().to_dense(), "dense|on the host"),
 }
