@@ -26,7 +26,7 @@ from graphtrack.replay.slots import Kind, Slot
 from graphtrack.replay.snapshot import Snapshot
 from graphtrack.replay.source import Source, commas
 from graphtrack.replay.tripwire import StorageTripwire
-from graphtrack.replay.window import Window
+from graphtrack.replay.window import Window, is_released
 from graphtrack.tracking.operators import tensors_in
 from graphtrack.tracking.recorder import serial
 from graphtrack.tracking.snapshot import pool_segments
@@ -169,6 +169,7 @@ class _Assembly:
             parts = backward.parts_of(outputs, set(map(id, self.take.stand_ins.values())), self._is_local_leaf)
             if self.job.warmup.outputs_are_hooked and any(part.interior for part in parts):
                 raise Obstacle(backward.HOOKED, "Capture the part before that output and the part after it separately.")
+            self._check_saved()
             return parts
         if not self.job.warmup.runs_backward:
             self.lessons.differentiable = True
@@ -180,6 +181,13 @@ class _Assembly:
             0, f"{variables} = {constant(backward.mark_spent)}({constant(self.lessons.subject.name)}, {variables})"
         )
         return []
+
+    def _check_saved(self) -> None:
+        for tensor in (saved.tensor for saved in self.take.saved if saved.window is not None):
+            if tensor is not None and is_released(tensor):
+                name = self.take.observer.setting.resizes.name(tensor.untyped_storage())
+                cause = f"it releases the storage of {name}, which it has saved for its backward"
+                raise Obstacle(cause, "Capture the whole step, backward included.")
 
     def _let_go(self, effects: Effects) -> dict[int, int]:
         """Drop every tensor of the capture. Returns the addresses of those on CUDA that replays still need."""
@@ -253,7 +261,7 @@ class _Assembly:
         residence.outside = StorageTripwire(outside.values())
         residence.outside_paths = [paths.get(number, "a tensor") for number in outside]
         windows = (saved.tensor for saved in take.saved if saved.window is not None and saved.tensor is not None)
-        residence.windows = [window.untyped_storage() for window in windows if residence.holds(window)]
+        residence.windows = [*filter(residence.holds, (window.untyped_storage() for window in windows))]
         residence.is_padded = bool(take.padded)
         residence.inputs = {
             serial(saved.tensor.untyped_storage()): buffer.lead.slot.path

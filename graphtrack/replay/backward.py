@@ -20,7 +20,7 @@ from graphtrack.compat import autograd, dispatch, dynamo
 from graphtrack.compat.storage import Unobserved, stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.memory.devices import CPU
-from graphtrack.replay import interrupts
+from graphtrack.replay import interrupts, resizing
 from graphtrack.replay.cuda import undisturbed
 from graphtrack.replay.leases import Lease, Residence, SecondBackward
 from graphtrack.replay.obstacle import Obstacle
@@ -159,6 +159,8 @@ class _Differentiate:
                 with Unobserved():
                     cuda.streams.prime_workspaces()
                 stack.enter_context(cuda.streams.on_capture_stream())
+            if self._part.contexts:
+                stack.enter_context(resizing.skipping(residence.keeps_memory))
             if residence.is_compiled:
                 stack.enter_context(dynamo.without_donated_buffers())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -167,7 +169,8 @@ class _Differentiate:
         dense = {at: grad for at, grad in enumerate(found) if grad is not None and grad.layout is torch.strided}
         for grad in (grad for grad in dense.values() if eager_on_cuda and grad.is_cuda):
             grad.record_stream(torch.cuda.current_stream(grad.device))
-        return tuple(grad.clone() if at in dense and residence.holds(grad) else grad for at, grad in enumerate(found))
+        held = {at for at, grad in dense.items() if residence.holds(grad.untyped_storage())}
+        return tuple(grad.clone() if at in held else grad for at, grad in enumerate(found))
 
 
 class Replayed(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import graphs, modes
 from graphtrack.liveness.records import Origin
-from graphtrack.replay import rules
+from graphtrack.replay import resizing, rules
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.cuda import CudaGraph, live_blocks
 from graphtrack.replay.graph import Need
@@ -25,7 +25,6 @@ from graphtrack.replay.literals import watching_lists
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.pool import Pool, pool_for
 from graphtrack.replay.profiling import Profile
-from graphtrack.replay.resizing import Resizes
 from graphtrack.replay.saving import Saved, saving_into
 from graphtrack.replay.slots import Kind, Slot
 from graphtrack.replay.snapshot import Snapshot
@@ -189,6 +188,7 @@ def record(take: Take) -> None:
             _engine(take),
             lists,
             modes.observable(),
+            resizing.skipping(take.observer.skips_resize),
             modes.without_autocast_cache(only_clear=lessons.names.traced),
             _gradients(take),
             take.observer,
@@ -257,7 +257,7 @@ def _setting(take: Take) -> Setting:
     warmup, name = take.job.warmup, take.job.lessons.subject.name
     tensors = take.job.snapshot.of_kind(Kind.TENSOR)
     existing = {id(take.stand_ins.get(slot, slot.value)): slot.path for slot in tensors}
-    resizes = Resizes({slot.path: take.stand_ins.get(slot, slot.value) for slot in tensors})
+    resizes = resizing.Resizes({slot.path: take.stand_ins.get(slot, slot.value) for slot in tensors})
     setting = Setting(name, warmup.device, existing, take.on_numpy, take.on_as_strided, resizes)
     if warmup.runs_backward:
         setting.with_history = {id(take.stand_ins.get(s, s.value)) for s in tensors if s.value.grad_fn is not None}

@@ -22,7 +22,7 @@ from graphtrack.replay.slots import ABSENT, Kind, Slot, is_value
 from graphtrack.replay.source import commas
 from graphtrack.replay.staging import Buffer
 from graphtrack.replay.walk import MAX_DEPTH
-from graphtrack.replay.window import Window
+from graphtrack.replay.window import Window, is_released
 from graphtrack.tracking.recorder import serial, storage_of
 
 _BASES = (
@@ -174,6 +174,8 @@ class Effects:
     def _tensor(self, tensor: Tensor, path: str) -> str:
         if storage_of(tensor) is None or dispatch.dispatches(type(tensor)):
             raise Obstacle(f"`{path}` is not a plain dense tensor", "Return dense tensors.")
+        if is_released(tensor):
+            raise Obstacle(f"the storage of `{path}` has been released", "Release it outside the function.")
         storage = tensor.untyped_storage()
         base = references.base_of(tensor)
         if (
@@ -192,8 +194,9 @@ class Effects:
             shift = -slot.value.storage_offset() * slot.value.itemsize
             made = self._view(tensor, self.read(slot), slot.value, shift, path)
         else:
-            owner = self.source.constant(weakref.ref(storage))  # the graph ends when it dies
-            made = self.source.compute(f"{self.source.constant(Window.of(tensor).over)}({owner}())")
+            owner = self.source.read(f"{self.source.constant(weakref.ref(storage))}()")
+            self.source.require(f"{owner} is not None")
+            made = self.source.compute(f"{self.source.constant(Window.of(tensor).over)}({owner})")
         if type(tensor) is not Tensor:
             cls = self.source.constant(type(tensor))
             made = self.source.compute(f"{self.source.constant(Tensor.as_subclass)}({made}, {cls})")

@@ -58,6 +58,7 @@ class HostProgram:
     def borrow(self, storage: UntypedStorage) -> None:
         """Give an outside storage a place among those born in the call: it has memory only while the call runs."""
         self._sizes.setdefault(serial(storage), 0)
+        self._addresses.pop(serial(storage), None)  # an op may have been given it for its shape
 
     def sources(self, tensors: Iterable[Tensor]) -> Sources:
         found: frozenset[int] = frozenset()

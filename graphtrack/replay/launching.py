@@ -54,6 +54,8 @@ def write_launch(read: Reader, launch: Launch, attach: Sequence[str]) -> None:
     constant = source.constant
     tensors = [buffer for buffer in launch.buffers if buffer.nbytes and buffer.used and not buffer.is_array]
     addresses = {member: source.read(f"{read(member.slot)}.data_ptr()") for b in tensors for member in b.members}
+    if whole := [address for member, address in addresses.items() if member.slot not in launch.padded]:
+        source.require(" and ".join(whole))  # none has had its storage released
     _write_overlap_checks(read, launch, tensors, addresses)
     allocations, targets = _allocations(source, launch)
     locked = [f"{constant(launch.vacate)}()"] if launch.vacate else []

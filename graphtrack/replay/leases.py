@@ -48,12 +48,21 @@ class Residence:
         self.inputs: dict[int, str] = {}  # the paths of the staged inputs that were saved, by their windows' storages
         self._copiers: dict[tuple[torch.device, bool], Callable[..., None]] = {}
 
-    def holds(self, tensor: Tensor) -> bool:
-        storage = tensor.untyped_storage()
+    def holds(self, storage: UntypedStorage) -> bool:
         if any(mode.is_born(storage) for mode in watchers()):
             return False  # in recycled bytes, and a replay copies it out like any output
+        return self._covers(storage)
+
+    def _covers(self, storage: UntypedStorage) -> bool:
         address = storage.data_ptr()
-        return any(0 <= address - start < nbytes for start, nbytes in self._blocks.get(tensor.device, ()))
+        return any(0 <= address - start < nbytes for start, nbytes in self._blocks.get(storage.device, ()))
+
+    def keeps_memory(self, storage: UntypedStorage, nbytes: int) -> bool:
+        """A custom backward may free an activation once it has read it. The next forward needs those bytes again."""
+        is_held = self.holds(storage) if storage.resizable() else self._covers(storage)  # a lent one counts as born
+        if is_held and nbytes > storage.nbytes():
+            raise GraphtrackError(f"A custom backward in `{self.name}` grows a saved tensor's storage. Grow a clone.")
+        return is_held
 
     def users(self) -> int:
         """How many tensors look at the saved bytes."""

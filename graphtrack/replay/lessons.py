@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from graphtrack.compat import autograd, dispatch, modes, modules
 from graphtrack.liveness.planner import Lifetime
-from graphtrack.replay import interrupts
+from graphtrack.replay import interrupts, resizing
 from graphtrack.replay.journal import MAX_VALUE_NBYTES
 from graphtrack.replay.names import Names
 from graphtrack.replay.obstacle import Obstacle
@@ -23,6 +23,7 @@ from graphtrack.replay.slots import Kind, Slot
 from graphtrack.replay.snapshot import Snapshot, Subject
 from graphtrack.replay.walk import take_snapshot
 from graphtrack.replay.watching import WarmupObserver
+from graphtrack.replay.window import is_released
 from graphtrack.tracking.recorder import Recorder, serial, storage_of
 
 LARGE_NBYTES = 256 << 10  # from here on, an argument is worth using in place if it stays put
@@ -51,8 +52,7 @@ class Lessons:
         if slot.kind is Kind.ARRAY:
             can_stage = value.dtype.kind in "biufc" and slot.path not in self.valued
             return can_stage and bool(slot.argument or slot.path in self.loose or value.nbytes > MAX_VALUE_NBYTES)
-        is_released = value.numel() and not value.untyped_storage().nbytes()  # it has a shape, and nothing to copy
-        if is_released or slot.argument in self.shared or slot.path in self.pinned:
+        if slot.argument in self.shared or slot.path in self.pinned or is_released(value):
             return False
         if slot.path in self.loose or not slot.argument:
             return slot.path in self.loose
@@ -99,7 +99,7 @@ def warm_up(lessons: Lessons, before: Snapshot) -> tuple[Any, Warmup, WarmupObse
             recorder.storage(slot.value.untyped_storage(), "input")
     observer, interruptible = WarmupObserver(recorder, profile), interrupts.Allowed()
     try:
-        with modes.observable(), observer, profile, interruptible:
+        with modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
             result = lessons.subject.function(*before.args.value, **before.kwargs.value)
     finally:
         lessons.learn_from(profile)

@@ -15,6 +15,7 @@ from graphtrack.replay.journal import MAX_VALUE_NBYTES
 from graphtrack.replay.lessons import Lessons
 from graphtrack.replay.slots import SEQUENCES, Kind, is_value
 from graphtrack.replay.snapshot import Snapshot
+from graphtrack.replay.window import is_released
 from graphtrack.tracking.oplog import dtype_name
 from graphtrack.tracking.recorder import serial
 
@@ -46,7 +47,7 @@ def marks_of(snapshot: Snapshot, lessons: Lessons, padding: Padding | None) -> M
             if kind is Kind.ARRAY:
                 place = None if planned or valued else content_of(value, valued=True)
             else:
-                place = None if planned else (serial(value.untyped_storage()), value.data_ptr())
+                place = None if planned or is_released(value) else (serial(value.untyped_storage()), value.data_ptr())
             marks[slot.path] = Mark(kind, content_of(value, valued=valued), place)
         elif kind is Kind.IDENTITY:
             marks[slot.path] = Mark(kind, type(value).__name__, id(value))
@@ -61,7 +62,8 @@ def content_of(value: Any, *, valued: bool = False) -> Hashable:
     is_array = issubclass(type(value), np.ndarray)
     if is_array or issubclass(type(value), torch.Tensor):
         layout = value.strides if is_array else (significant_strides(value), value.requires_grad, value.device)
-        can_read = valued and (is_array or value.is_cpu) and value.nbytes <= MAX_VALUE_NBYTES
+        is_small = valued and value.nbytes <= MAX_VALUE_NBYTES
+        can_read = is_small and (is_array or (value.is_cpu and not is_released(value)))
         return tuple(value.shape), value.dtype, layout, hash(contents(value)) if can_read else None
     if is_value(value):
         return repr(value)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from graphtrack.compat.dispatch import never_compiled
+from graphtrack.replay import rules
 from graphtrack.replay.bytecode import Mentions
 from graphtrack.replay.names import Names
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
@@ -32,6 +33,8 @@ _LANDMARKS = {
     ("torch/autograd/__init__.py", "backward"): "backward",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
     ("torch/_tensor_str.py", "_str"): "prints",
+    ("torch/_tensor.py", "__dlpack__"): "exports",
+    ("torch/serialization.py", "save"): "saves",
     ("torch/storage.py", "__deepcopy__"): "deepcopy",
     ("torch/_tensor.py", "register_hook"): "hooks",
     ("torch/nn/parallel/distributed.py", "forward"): "ddp",
@@ -129,7 +132,11 @@ class Profile:
             self.names.traced = True
         elif role == "prints":
             self._refuse("it formats a tensor, which reads it on the host", ON_DEVICE)
-        elif role == "deepcopy":
+        elif role == "exports" and frame.f_locals["self"].is_cpu and not rules.is_inside_op():
+            self._refuse("it hands a CPU tensor to other code through DLPack", "Make that code a custom op.")
+        elif role == "saves":
+            self._refuse("it calls `torch.save`, which a replay would not", MOVE_OUT)
+        elif role == "deepcopy" and frame.f_locals["self"].nbytes():
             self._refuse("`copy.deepcopy` allocates a tensor with no op", "Use `.detach().clone()`.")
         elif role == "ddp":
             self._refuse("it calls DistributedDataParallel", "Wrap the inner module, and put DDP around the wrapper.")
@@ -164,7 +171,7 @@ class Profile:
             self._judge_function(owner, name, getattr(callee, "__module__", None) or kind.__module__)
 
     def _judge_tensor_method(self, frame: FrameType, tensor: Any, name: str) -> None:
-        if name in ("tolist", "numpy"):
+        if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
             self._refuse(f"`.{name}()` reads a tensor on the host", ON_DEVICE)
         elif name == "retain_grad":
             self.seen.add("hooks")

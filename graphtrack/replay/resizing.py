@@ -1,7 +1,13 @@
-"""Which storages a captured call may resize. A replay resizes none, and a capture must not lose anyone's bytes."""
+"""What becomes of a call's `storage.resize_`. A replay resizes nothing, and a capture must lose nobody's bytes."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from graphtrack.compat.patches import Patch, Patches
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.tracking.recorder import serial
 
@@ -29,6 +35,37 @@ class Resizes:
             storage.resize_(0)
         return self._obstacle(full[0]) if full else None
 
-    def _obstacle(self, storage: UntypedStorage) -> Obstacle:
+    def name(self, storage: UntypedStorage) -> str:
         path = self._paths.get(serial(storage))
-        return Obstacle(f"it resizes the storage of {f'`{path}`' if path else 'a tensor from outside'}", _REMEDY)
+        return f"`{path}`" if path else "a tensor"
+
+    def _obstacle(self, storage: UntypedStorage) -> Obstacle:
+        return Obstacle(f"it resizes the storage of {self.name(storage)}", _REMEDY)
+
+
+class _Skips(threading.local):
+    rules: tuple[Callable[[UntypedStorage, int], bool], ...] = ()
+
+
+def _resize(resize: Any, storage: UntypedStorage, nbytes: int) -> Any:
+    return storage if any(rule(storage, nbytes) for rule in _skips.rules) else resize(storage, nbytes)
+
+
+_skips, _HOOK = _Skips(), Patches(Patch("torch.storage", "UntypedStorage", "resize_", _resize))
+
+
+@contextlib.contextmanager
+def skipping(rule: Callable[[UntypedStorage, int], bool]) -> Iterator[None]:
+    """On this thread, `storage.resize_(nbytes)` does nothing where `rule(storage, nbytes)` holds."""
+    _HOOK.acquire()
+    before, _skips.rules = _skips.rules, (*_skips.rules, rule)
+    try:
+        yield
+    finally:
+        _skips.rules = before
+        _HOOK.release()
+
+
+def keeps_size(storage: UntypedStorage, nbytes: int) -> bool:
+    """Such a resize is worth skipping: torch would move the bytes to new memory all the same."""
+    return type(nbytes) is int and nbytes == storage.nbytes()

@@ -141,6 +141,10 @@ def _dispatching_frame() -> FrameType | None:
     return None if frame is None else frame.f_back
 
 
+def is_inside_op() -> bool:
+    return _dispatching_frame() is not None
+
+
 def called_by_user() -> bool:
     frame = _dispatching_frame()
     return frame is not None and (

@@ -17,7 +17,7 @@ from graphtrack.replay.arena import aligned
 from graphtrack.replay.host import HostProgram
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.profiling import Profile
-from graphtrack.replay.resizing import Resizes
+from graphtrack.replay.resizing import Resizes, keeps_size
 from graphtrack.replay.transfers import Checks, Uploads, host_check
 from graphtrack.tracking.observer import Call
 from graphtrack.tracking.operators import describe, tensors_in
@@ -204,7 +204,10 @@ class CaptureObserver(_Watcher):
                 path = self.setting.existing.get(id(target), "a tensor from outside the call")
                 raise Obstacle(f"`{name}` changes the layout of `{path}`", "Do that before the call, or on a view.")
         elif name == "inductor.resize_storage_bytes_.default":
-            self._resize(call.args[0].untyped_storage())
+            if self.skips_resize(storage := call.args[0].untyped_storage(), call.args[1]):
+                call.function = lambda *args: None
+            else:
+                self._resize(storage)
         elif name == "_lazy_clone":
             raise Obstacle("`_lazy_clone` copies its tensor later, with no op that a graph could hold", "Use `clone`.")
         elif name == "as_strided":
@@ -215,6 +218,10 @@ class CaptureObserver(_Watcher):
                 self.recorder.storage(storage, "intermediate")
                 self.host.literal(storage)
         return super().run(call)
+
+    def skips_resize(self, storage: UntypedStorage, nbytes: int) -> bool:
+        self.recorder.storage(storage)  # so that it gets a guard, even if no op uses it
+        return keeps_size(storage, nbytes)
 
     def _resize(self, storage: UntypedStorage) -> None:
         if not self.is_born(storage):

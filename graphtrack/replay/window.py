@@ -43,6 +43,11 @@ class Window(NamedTuple):
         return set_lazy_bits(tensor, self.conj, self.neg)
 
 
+def is_released(tensor: torch.Tensor) -> bool:
+    """Whether its storage was resized to nothing, as a sharded or offloaded weight's is. It keeps its shape."""
+    return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
+
+
 def span_nbytes(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     return extent(tensor.shape, tensor.stride()) * tensor.itemsize

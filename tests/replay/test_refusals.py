@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import io
 import itertools
 import random
 import time
@@ -48,6 +49,10 @@ OBSTACLES = {
     "layout": (lambda x: x.unsqueeze_(0) + 1, "changes the layout of `x`"),
     "lazy clone": (lambda x: torch._lazy_clone(x * 2), "`_lazy_clone`"),
     "deepcopy": (lambda x: copy.deepcopy(x * 2), "`copy.deepcopy`"),
+    "apply_": (lambda x: x.cpu().clone().apply_(abs), "on the host"),
+    "map_": (lambda x: x.cpu().clone().map_(torch.ones(8), max), "on the host"),
+    "DLPack": (lambda x: x + float(np.from_dlpack(x.cpu() * 2)[0]), "DLPack|on the host"),
+    "torch.save": (lambda x: torch.save(x * 2, io.BytesIO()) or x, "`torch.save`"),
     "byteswap": (swap_bytes, "`_byteswap`"),
     "closure": (lambda x: (x + 1, lambda: x)[: 2 if x.dim() else 1], "cannot be built again"),
     "sparse": (lambda x: x.cpu().to_sparse().to_dense(), "dense|on the host"),
