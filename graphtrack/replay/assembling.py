@@ -185,7 +185,7 @@ class _Assembly:
     def _check_saved(self) -> None:
         for tensor in (saved.tensor for saved in self.take.saved if saved.window is not None):
             if tensor is not None and is_released(tensor):
-                name = self.take.observer.setting.resizes.name(tensor.untyped_storage())
+                name = self.take.name_of(tensor.untyped_storage())
                 cause = f"it releases the storage of {name}, which it has saved for its backward"
                 raise Obstacle(cause, "Capture the whole step, backward included.")
 

@@ -73,6 +73,13 @@ class Take:
         found = next((buffer for buffer in self.staging.buffers if buffer.storage == number), None)
         return found or self.staging.buffer_at(storage.device, storage.data_ptr())  # `from_numpy` makes its own
 
+    def name_of(self, storage: UntypedStorage) -> str:
+        """For a message: the first slot in which the call finds a tensor on that storage."""
+        for slot in self.job.snapshot.of_kind(Kind.TENSOR):
+            if self.stand_ins.get(slot, slot.value).untyped_storage() is storage:
+                return f"`{slot.path}`"
+        return "a tensor"
+
     def survivors(self, origin: Origin) -> list[UntypedStorage]:
         """The storages of the capture that something still holds."""
         # A full collection takes a tenth of a second. Most cycles are young, and a history may keep what it likes.
@@ -257,7 +264,7 @@ def _setting(take: Take) -> Setting:
     warmup, name = take.job.warmup, take.job.lessons.subject.name
     tensors = take.job.snapshot.of_kind(Kind.TENSOR)
     existing = {id(take.stand_ins.get(slot, slot.value)): slot.path for slot in tensors}
-    resizes = resizing.Resizes({slot.path: take.stand_ins.get(slot, slot.value) for slot in tensors})
+    resizes = resizing.Resizes(take.name_of)
     setting = Setting(name, warmup.device, existing, take.on_numpy, take.on_as_strided, resizes)
     if warmup.runs_backward:
         setting.with_history = {id(take.stand_ins.get(s, s.value)) for s in tensors if s.value.grad_fn is not None}

@@ -116,8 +116,8 @@ class HostProgram:
 
     def back_up(self, storage: UntypedStorage) -> None:
         number = serial(storage)
-        is_outside = storage.nbytes() and number not in self._sizes and not self._is_born(storage)
-        if is_outside and self._sources.get(number, ()) is not None:
+        is_outside = number not in self._sizes and not self._is_born(storage)
+        if is_outside and storage.nbytes() and self._sources.get(number, ()) is not None:
             self._sources[number] = None
             self._undo.append(functools.partial(storage.copy_, storage.clone()))
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import UntypedStorage
 
 from graphtrack.compat.patches import Patch, Patches
 from graphtrack.replay.obstacle import Obstacle
@@ -17,8 +17,8 @@ _REMEDY = "Resize it outside the function, or have it empty before and after eac
 class Resizes:
     """A storage from outside that is empty before and after the call, as a gathered weight is, is only borrowed."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._paths = {serial(tensor.untyped_storage()): path for path, tensor in reversed(tensors.items())}
+    def __init__(self, name_of: Callable[[UntypedStorage], str]) -> None:
+        self._name_of = name_of
         self._borrowed: dict[int, UntypedStorage] = {}
 
     def borrow(self, storage: UntypedStorage) -> None:
@@ -35,12 +35,8 @@ class Resizes:
             storage.resize_(0)
         return self._obstacle(full[0]) if full else None
 
-    def name(self, storage: UntypedStorage) -> str:
-        path = self._paths.get(serial(storage))
-        return f"`{path}`" if path else "a tensor"
-
     def _obstacle(self, storage: UntypedStorage) -> Obstacle:
-        return Obstacle(f"it resizes the storage of {self.name(storage)}", _REMEDY)
+        return Obstacle(f"it resizes the storage of {self._name_of(storage)}", _REMEDY)
 
 
 class _Skips(threading.local):
