@@ -10,8 +10,8 @@ RUN ?=
 WORKERS ?= 2
 TESTS ?=
 
-# graphtrack calls private parts of torch, and is tested up to these releases.
-TESTED := torch<2.15 torchvision<0.30
+# graphtrack calls private parts of torch, and is tested up to this release.
+TESTED := torch<2.17
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint FORCE

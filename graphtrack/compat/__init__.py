@@ -6,7 +6,7 @@ import torch
 
 from graphtrack.errors import GraphtrackWarning
 
-OLDEST, NEWEST = (2, 11), (2, 14)
+OLDEST, NEWEST = (2, 11), (2, 16)
 
 
 def check_version(version: str) -> None:

@@ -16,10 +16,11 @@ from graphtrack.replay.cuda import live_blocks
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize("version", ["2.10.0+cpu", "2.15.0a0+git1"])
+@pytest.mark.parametrize("version", ["2.10.0+cpu", "2.17.0a0+git1"])
 def test_a_torch_outside_the_range_gets_a_warning(version):
     compat.check_version("2.11.0+cu130")
-    with pytest.warns(graphtrack.GraphtrackWarning, match="2.11 to 2.14"):
+    compat.check_version("2.16.0+cu132")
+    with pytest.warns(graphtrack.GraphtrackWarning, match="2.11 to 2.16"):
         compat.check_version(version)
 
 
