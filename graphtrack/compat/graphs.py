@@ -1,4 +1,4 @@
-"""CUDA streams, allocator pools and autograd's stream bookkeeping, as far as capturing needs them."""
+"""CUDA streams and allocator pools, as far as capturing needs them."""
 
 import contextlib
 import ctypes
@@ -99,31 +99,6 @@ def recover_from_invalid_capture(device: torch.device, pool: PoolHandle) -> None
     graph.capture_begin(capture_error_mode="thread_local")
     torch.zeros(1, device=device)
     graph.capture_end()
-
-
-def _accumulator(leaf: torch.Tensor) -> Any:
-    return torch.autograd.graph.get_gradient_edge(leaf).node
-
-
-@contextlib.contextmanager
-def accumulating_on_this_stream(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Keep a backward inside a capture off the stream on which a still living `AccumulateGrad` was made."""
-    if hasattr(_C, "_set_override_stale_capture_stream"):
-        previous = _C._override_stale_capture_stream()
-        _C._set_override_stale_capture_stream(True)
-        try:
-            yield
-        finally:
-            _C._set_override_stale_capture_stream(previous)
-        return
-    for leaf in leaves:
-        _accumulator(leaf).metadata["graphtrack"] = True
-        if _accumulator(leaf).metadata:  # the same node: someone holds it
-            # A change of dtype is what makes a leaf forget its accumulator.
-            data = leaf.data
-            leaf.data = data.new_empty(0, dtype=torch.float64 if data.dtype != torch.float64 else torch.float32)
-            leaf.data = data
-    yield
 
 
 @contextlib.contextmanager

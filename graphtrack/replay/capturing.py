@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import graphs, modes
+from graphtrack.compat.accumulators import accumulating_on_this_stream
 from graphtrack.liveness.records import Origin
 from graphtrack.replay import resizing, rules
 from graphtrack.replay.buckets import Padding
@@ -303,5 +304,5 @@ def _gradients(take: Take) -> contextlib.AbstractContextManager[None]:
         return saving_into(take.saved)
     if take.job.warmup.runs_backward and take.pool.cuda is not None:
         tensors = (slot.value for slot in take.job.snapshot.of_kind(Kind.TENSOR))
-        return graphs.accumulating_on_this_stream([t for t in tensors if t.is_leaf and t.requires_grad])
+        return accumulating_on_this_stream([t for t in tensors if t.is_leaf and t.requires_grad])
     return contextlib.nullcontext()

@@ -65,3 +65,14 @@ def cuda():
         pytest.skip("needs a CUDA device")
     gc.collect()
     return Bench(torch.device("cuda", 0))
+
+
+@pytest.fixture
+def fake_group():
+    """This process as the first of two ranks, whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    yield torch.distributed.group.WORLD
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
