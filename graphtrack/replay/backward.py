@@ -21,11 +21,12 @@ from graphtrack.compat.storage import Unobserved, stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.memory.devices import CPU
 from graphtrack.replay import interrupts, resizing
-from graphtrack.replay.cuda import undisturbed
+from graphtrack.replay.cuda import Streams, undisturbed
 from graphtrack.replay.leases import Lease, Residence, SecondBackward
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.pool import LOCK
 from graphtrack.replay.watching import watchers
+from graphtrack.replay.workspaces import may_multiply
 
 HOOKED = "an output that another was computed from has a hook or `retain_grad`, and a graph keeps that gradient inside"
 
@@ -109,12 +110,20 @@ class _Uncaptured(dispatch.Mode):
     Unless it is `passive`, a wrapper that a custom backward calls runs inline: a replay could overwrite the pool.
     """
 
-    def __init__(self, *, passive: bool) -> None:
+    def __init__(self, unprimed: Streams | None, *, passive: bool) -> None:
         super().__init__()
         self.passive = passive
+        self._unprimed = unprimed
+
+    def prime_workspaces(self) -> None:
+        if (streams := self._unprimed) is not None:
+            self._unprimed = None
+            streams.prime_workspaces()
 
     @dispatch.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if may_multiply(op):
+            self.prime_workspaces()
         # Now attention's backward reads its seed on the host. A captured forward left it on the device.
         if "efficient_attention_backward" in str(op):
             with Unobserved():
@@ -152,14 +161,14 @@ class _Differentiate:
         residence, cuda = self._residence, self._residence.pool.cuda
         eager_on_cuda = cuda is not None and not stream_is_capturing()
         with interrupts.Held(), contextlib.ExitStack() as stack:
+            mode = _Uncaptured(cuda.streams if cuda and eager_on_cuda else None, passive=bool(watchers()))
             if eager_on_cuda or (self._part.contexts and not watchers()):
-                stack.enter_context(_Uncaptured(passive=bool(watchers())))
+                stack.enter_context(mode)
             if cuda is not None and eager_on_cuda:  # each node runs on its forward's stream
                 stack.enter_context(undisturbed())  # a graph that died now would take the workspaces with it
-                with Unobserved():
-                    cuda.streams.prime_workspaces()
                 stack.enter_context(cuda.streams.on_capture_stream())
             if self._part.contexts:
+                mode.prime_workspaces()  # a custom backward may call cuBLAS with no op
                 stack.enter_context(resizing.skipping(residence.keeps_memory))
             if residence.is_compiled:
                 stack.enter_context(dynamo.without_donated_buffers())

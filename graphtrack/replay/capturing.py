@@ -213,7 +213,7 @@ def record(take: Take) -> None:
         take.stores, take.bumped, unrepeatable = take.journal.end(lessons.names.mentioned)
         drew = any(np.any(a != b) for a, b in zip(numpy_state, np.random.get_state(), strict=True))
         np.random.set_state(numpy_state) if drew else None
-        lessons.learn_from(profile)
+        lessons.learn_from(take.observer, job.warmup.device)
     if profile.obstacle is not None:
         obstacle, profile.obstacle = profile.obstacle.bare(), None
     if drew:
@@ -272,6 +272,7 @@ def _setting(take: Take) -> Setting:
     if take.pool.cuda is not None:
         take.cuda = CudaGraph(take.pool.cuda)
         setting.stream = take.pool.cuda.streams.capture.cuda_stream
+        setting.workspaces = take.job.lessons.workspaces
         setting.uploads = Uploads(warmup.device, warmup.upload_nbytes)
         setting.checks = Checks(warmup.device, name) if warmup.has_checks else None
     return setting
@@ -287,7 +288,7 @@ def _engine(take: Take) -> Iterator[None]:
         ):
             yield
         return
-    with take.pool.cuda.capture(take.cuda, take.job.warmup.generators):
+    with take.pool.cuda.capture(take.cuda, take.job.warmup.generators, take.observer.setting.workspaces):
         try:
             yield
         except BaseException:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat import graphs
-from graphtrack.compat.storage import raw_stream
+from graphtrack.compat import cublas, graphs, modes
+from graphtrack.compat.storage import Unobserved, raw_stream
 from graphtrack.memory import deferred
 from graphtrack.memory.collector import uncollected
 from graphtrack.replay.obstacle import Obstacle
@@ -43,12 +43,24 @@ def block_states(pool: graphs.PoolHandle) -> set[str]:
     return {block["state"] for block in _blocks(pool)}
 
 
+@contextlib.contextmanager
+def branched(trunk: torch.cuda.Stream, branch: torch.cuda.Stream) -> Iterator[None]:
+    """Make `branch` current, and order its work as if it were queued on `trunk`."""
+    branch.wait_stream(trunk)
+    try:
+        with torch.cuda.stream(branch):
+            yield
+    finally:
+        trunk.wait_stream(branch)
+
+
 class Streams:
     """A device's capture stream, and the order of everything that uses its pools. Callers hold the device's lock."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.capture = graphs.private_stream(device)
+        self.private = [self.capture]  # the others take the matmuls of a call's side streams
         self._last = torch.cuda.current_stream(device)
         self.last_raw = self._last.cuda_stream
         self._workspaces = torch.cuda.graph_pool_handle()
@@ -62,35 +74,33 @@ class Streams:
             current.wait_stream(self._last)
             self._last, self.last_raw = current, current.cuda_stream
 
-    @contextlib.contextmanager
-    def on_capture_stream(self) -> Iterator[None]:
+    def on_capture_stream(self) -> contextlib.AbstractContextManager[None]:
         self.follow()
-        caller = self._last
-        self.capture.wait_stream(caller)
-        try:
-            with torch.cuda.stream(self.capture):
-                yield
-        finally:
-            caller.wait_stream(self.capture)
+        return branched(self._last, self.capture)
 
     def drain(self) -> None:
         """Wait for every replay. Waiting for the whole device would break a capture on another thread."""
         self._last.synchronize()
 
-    def prime_workspaces(self) -> None:
-        """Put this thread's cuBLAS workspaces for the capture stream in a pool that nothing else allocates from.
+    def prime_workspaces(self, count: int = 1) -> None:
+        """Put this thread's cuBLAS workspaces for the first `count` private streams in a pool of their own.
 
         Graphs keep writing to a workspace after torch has freed it, as it does whenever a graph is destroyed or
         Inductor captures. Freed into this pool, the bytes can only ever become a workspace again.
         """
-        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+        self.private += [graphs.private_stream(self.device) for _ in range(len(self.private), count)]
+        for stream in self.private[:count] if cublas.CACHES_WORKSPACES else ():
+            with Unobserved(), modes.raw(), branched(self._last, stream):
+                self._multiply()
+
+    def _multiply(self) -> None:
+        with graphs.allocating_in(self.device, self._workspaces):
+            if self._holds_workspaces:
+                graphs.release_pool(self.device, self._workspaces)  # one reference is enough
+            self._holds_workspaces = True
             matrix, out = torch.ones(2, 16, 16, dtype=torch.float32, device=self.device)
-            with self.on_capture_stream(), graphs.allocating_in(self.device, self._workspaces):
-                if self._holds_workspaces:
-                    graphs.release_pool(self.device, self._workspaces)  # one reference is enough
-                self._holds_workspaces = True
-                torch.mm(matrix, matrix, out=out)
-                torch.addmm(matrix[0], matrix, matrix, out=out)
+            torch.mm(matrix, matrix, out=out)
+            torch.addmm(matrix[0], matrix, matrix, out=out)
 
     def release_workspaces(self) -> None:
         if self._holds_workspaces and not self.pools and not live_blocks(self._workspaces):
@@ -132,9 +142,9 @@ class CudaPool:
             torch.zeros(1, device=device)
 
     @contextlib.contextmanager
-    def capture(self, graph: "CudaGraph", generators: Iterable[torch.Generator]) -> Iterator[None]:
+    def capture(self, graph: "CudaGraph", generators: Iterable[torch.Generator], workspaces: int) -> Iterator[None]:
         with undisturbed():
-            self.streams.prime_workspaces()
+            self.streams.prime_workspaces(workspaces)
             graphs.register_generators(graph.graph, generators)
             with self._capturing(graph.graph), graphs.without_cudnn_benchmark():
                 yield

@@ -22,7 +22,7 @@ from graphtrack.replay.sizing import seed_nbytes
 from graphtrack.replay.slots import Kind, Slot
 from graphtrack.replay.snapshot import Snapshot, Subject
 from graphtrack.replay.walk import take_snapshot
-from graphtrack.replay.watching import WarmupObserver
+from graphtrack.replay.watching import WarmupObserver, Watcher
 from graphtrack.replay.window import is_released
 from graphtrack.tracking.recorder import Recorder, serial, storage_of
 
@@ -42,6 +42,7 @@ class Lessons:
     valued: set[str] = field(default_factory=set)  # paths of arrays and CPU tensors whose values get baked in
     differentiable: bool = False  # it leaves tensors with a history in places other than its result
     exact_strides: bool = False
+    workspaces: int = 0  # how many private streams need one of cuBLAS's
 
     def snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
         return take_snapshot(self.subject, args, kwargs, self.names, loose=self.loose)
@@ -65,7 +66,10 @@ class Lessons:
         in_object = in_object or (not self.subject.has_state and "." in slot.path)  # Dynamo has flattened it
         return bool(slot.argument) and in_object and slot.path in self.written
 
-    def learn_from(self, profile: Profile) -> None:
+    def learn_from(self, observer: Watcher, device: torch.device) -> None:
+        profile = observer.profile
+        if device.type == "cuda":
+            self.workspaces = max(self.workspaces, observer.workspaces.count(device), "extension" in profile.seen)
         self.names.runs_backward = self.names.runs_backward or "backward" in profile.seen
         self.exact_strides = self.exact_strides or self.names.traced or not self.subject.has_state
 
@@ -102,7 +106,7 @@ def warm_up(lessons: Lessons, before: Snapshot) -> tuple[Any, Warmup, WarmupObse
         with modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
             result = lessons.subject.function(*before.args.value, **before.kwargs.value)
     finally:
-        lessons.learn_from(profile)
+        lessons.learn_from(observer, observer.device)
     outputs = [leaf for leaf in _leaves(result) if isinstance(leaf, Tensor) and storage_of(leaf) is not None]
     new = [tensor for tensor in outputs if observer.is_born(tensor.untyped_storage())]
     has_history = any(t.grad_fn is not None for t in new) or (lessons.differentiable and torch.is_grad_enabled())

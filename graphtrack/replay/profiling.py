@@ -49,7 +49,7 @@ class Profile:
 
     def __init__(self, names: Names, *, capturing: bool = False, host: bool = False) -> None:
         self.names = names
-        self.seen: set[str] = set()  # landmarks, and "pointers", "numpy", "rewinds", "hooks"
+        self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
         self.obstacle: Obstacle | None = None
         self.events: set[int] = set()  # the `id`s of the CUDA events that were there before the call
         self.on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None  # may raise `Obstacle`
@@ -167,8 +167,13 @@ class Profile:
             self._refuse("it draws from Python's `random`", "Draw outside and pass the value in, or use torch's.")
         elif name in ("register_hook", "register_prehook"):
             self.seen.add("hooks")
-        elif not is_library(frame.f_code.co_filename):
-            self._judge_function(owner, name, getattr(callee, "__module__", None) or kind.__module__)
+        else:
+            module = getattr(callee, "__module__", None) or kind.__module__
+            is_extension = module.partition(".")[0] not in _KNOWN_MODULES and not isinstance(owner, _CONTAINER_TYPES)
+            if is_extension or name == "_cuda_getCurrentBlasHandle":
+                self.seen.add("extension")  # it may call cuBLAS with no op
+            if not is_library(frame.f_code.co_filename):
+                self._judge_function(name, module, is_extension)
 
     def _judge_tensor_method(self, frame: FrameType, tensor: Any, name: str) -> None:
         if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
@@ -191,7 +196,7 @@ class Profile:
             except Obstacle as obstacle:
                 self._refuse(obstacle.cause, obstacle.remedy)
 
-    def _judge_function(self, owner: object, name: str, module: str) -> None:
+    def _judge_function(self, name: str, module: str, is_extension: bool) -> None:
         package = module.partition(".")[0]
         if package == "time" or (package == "datetime" and name in ("now", "utcnow", "today")):
             self._refuse(f"it calls `{module}.{name}`, which a replay would not", MOVE_OUT)
@@ -199,8 +204,8 @@ class Profile:
             self._refuse(f"it calls `{name}`, which a replay would not", MOVE_OUT)
         elif package == "numpy":
             self.seen.add("numpy")
-        elif package not in _KNOWN_MODULES and not isinstance(owner, _CONTAINER_TYPES):
-            self.seen.add("pointers")  # an extension, which may launch kernels on any tensor that it is given
+        elif is_extension:
+            self.seen.add("pointers")  # it may launch kernels on any tensor that it is given
 
     def _refuse(self, cause: str, remedy: str, *, retry: bool = False) -> None:
         if self._capturing:

@@ -19,6 +19,7 @@ from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.profiling import Profile
 from graphtrack.replay.resizing import Resizes, keeps_size
 from graphtrack.replay.transfers import Checks, Uploads, host_check
+from graphtrack.replay.workspaces import Workspaces, call_on, may_multiply
 from graphtrack.tracking.observer import Call
 from graphtrack.tracking.operators import describe, tensors_in
 from graphtrack.tracking.recorder import Recorder, serial, storage_of
@@ -32,10 +33,11 @@ _JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", *_NORMALS)
 _TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
 
 
-class _Watcher(RoutineObserver):
+class Watcher(RoutineObserver):
     def __init__(self, recorder: Recorder, profile: Profile) -> None:
         super().__init__(recorder)
         self.profile = profile
+        self.workspaces = Workspaces()
 
     def note(self, call: Call) -> None:
         if call.writes:
@@ -46,9 +48,9 @@ class _Watcher(RoutineObserver):
         return record is not None and record.origin == "intermediate"
 
 
-def watchers() -> list[_Watcher]:
+def watchers() -> list[Watcher]:
     """The observer of the warm-up or capture that is under way on this thread, if any."""
-    return [mode for mode in modes() if isinstance(mode, _Watcher)]
+    return [mode for mode in modes() if isinstance(mode, Watcher)]
 
 
 def _cuda_device(call: Call, tensors: list[Tensor]) -> torch.device | None:
@@ -61,7 +63,7 @@ def _cuda_device(call: Call, tensors: list[Tensor]) -> torch.device | None:
     return None
 
 
-class WarmupObserver(_Watcher):
+class WarmupObserver(Watcher):
     """Changes nothing, and notes what a capture has to have ready."""
 
     def __init__(self, recorder: Recorder, profile: Profile) -> None:
@@ -75,7 +77,7 @@ class WarmupObserver(_Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return operators.reads_to_host(op) or str(op) in _WHOLE_LAYERS
+        return operators.reads_to_host(op) or str(op) in _WHOLE_LAYERS or may_multiply(op)
 
     def run(self, call: Call) -> Any:
         self.note(call)
@@ -90,6 +92,7 @@ class WarmupObserver(_Watcher):
         self.device = device
         self.allow_routine(device)
         self.devices.add(device)
+        self.workspaces.note(call, device)
         for tensor in tensors:
             if tensor.is_cuda:
                 self.devices.add(tensor.device)
@@ -117,11 +120,12 @@ class Setting:
     resizes: Resizes
     with_history: set[int] = field(default_factory=set)  # tensors through which an inner backward would leave the call
     stream: int | None = None  # the handle of the one that captures
+    workspaces: int = 0  # how many private streams have one
     uploads: Uploads | None = None
     checks: Checks | None = None
 
 
-class CaptureObserver(_Watcher):
+class CaptureObserver(Watcher):
     """Sends each op to its engine, and raises `Obstacle` before one that no graph can hold."""
 
     def __init__(self, recorder: Recorder, profile: Profile, setting: Setting) -> None:
@@ -140,7 +144,7 @@ class CaptureObserver(_Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return bool(describe(op).written) or rules.has_rule(op) or str(op) in _JUDGED
+        return bool(describe(op).written) or rules.has_rule(op) or str(op) in _JUDGED or may_multiply(op)
 
     @property
     def sees_all(self) -> bool:
@@ -270,9 +274,13 @@ class CaptureObserver(_Watcher):
                 raise Obstacle(f"`{call.name}` reads pinned host memory", "Pass that tensor in on the device.")
             else:
                 self.bake(on_host)
+        device = self.setting.device
+        lane = self.workspaces.lane(device, self.setting.workspaces) if self.workspaces.note(call, device) else None
         self.look_inside(call)
         if call.name in _NORMALS:
             call.function = _normal
+        if lane is not None:
+            call.function = functools.partial(call_on, lane, call.function)
         return super().run(call)
 
     def _upload_arguments(self, call: Call) -> None:
