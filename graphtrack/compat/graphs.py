@@ -54,9 +54,8 @@ def release_pool(device: torch.device, pool: PoolHandle) -> None:
     _C._cuda_releasePool(device.index, pool)
 
 
-def empty_caches() -> None:
-    """Return dead pools' segments, and the 48 KiB of books that the pinned allocator keeps for each."""
-    torch.cuda.empty_cache()
+def empty_host_cache() -> None:
+    """The pinned allocator keeps 48 KiB of books for each dead pool."""
     _C._host_emptyCache()
 
 

@@ -27,7 +27,7 @@ class Patches:
         self._patches = patches
         self._modules = {patch.module for patch in patches}
         self._users = 0
-        self._placed: dict[Patch, tuple[type, Any, Any, bool]] = {}
+        self._placed: dict[Patch, tuple[type, Any, Any, Any]] = {}  # owner, method, wrapper, class's own entry
         self._lock = threading.RLock()
 
     def acquire(self) -> None:
@@ -45,10 +45,10 @@ class Patches:
                 return
             with contextlib.suppress(ValueError):
                 sys.meta_path.remove(self)
-            for patch, (owner, original, wrapper, inherited) in list(self._placed.items()):
+            for patch, (owner, _, wrapper, entry) in list(self._placed.items()):
                 # If someone has wrapped our wrapper, it stays: it only passes calls on until the next `acquire`.
                 if vars(owner).get(patch.method) is wrapper:
-                    delattr(owner, patch.method) if inherited else setattr(owner, patch.method, original)
+                    delattr(owner, patch.method) if entry is None else setattr(owner, patch.method, entry)
                     del self._placed[patch]
 
     def _place(self) -> None:
@@ -58,7 +58,7 @@ class Patches:
                 if owner is not None and hasattr(owner, patch.method) and not self._is_placed(patch, owner):
                     original = getattr(owner, patch.method)
                     wrapper = self._wrap(patch, original)
-                    self._placed[patch] = owner, original, wrapper, patch.method not in vars(owner)
+                    self._placed[patch] = owner, original, wrapper, vars(owner).get(patch.method)
                     setattr(owner, patch.method, wrapper)
 
     def _is_placed(self, patch: Patch, owner: type) -> bool:

@@ -1,5 +1,7 @@
 """Turns a finished capture into a `Graph`: one generated function that guards, replays and makes the effects."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +9,11 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from graphtrack.compat import autograd
+from graphtrack.compat import autograd, distributed
 from graphtrack.liveness import records
 from graphtrack.memory import TensorMeta
 from graphtrack.memory.collector import uncollected
-from graphtrack.replay import backward, berths, launching, leases
+from graphtrack.replay import backward, berths, collectives, launching, leases
 from graphtrack.replay.capturing import Job, Take, prepare, record
 from graphtrack.replay.cuda import live_blocks
 from graphtrack.replay.effects import Effects, ExactStridesNeeded, Whereabouts
@@ -42,6 +44,16 @@ class Captured:
 
 def capture_graph(job: Job) -> Captured:
     """Raises `Obstacle`, with the program's state as it was."""
+    try:
+        return _capture_graph(job)
+    except (Obstacle, torch.OutOfMemoryError) as error:
+        if (isinstance(error, Obstacle) and not error.out_of_memory) or not distributed.uses_nccl():
+            raise
+    torch.cuda.empty_cache()  # it was put off for NCCL's sake, and torch does not empty it inside a capture
+    return _capture_graph(job)
+
+
+def _capture_graph(job: Job) -> Captured:
     with LOCK:
         with uncollected():
             take = prepare(job)
@@ -73,7 +85,7 @@ def refusal(snapshot: Snapshot, obstacle: Obstacle) -> Graph:
 class _Assembly:
     def __init__(self, take: Take) -> None:
         self.take, self.job, self.lessons = take, take.job, take.job.lessons
-        self.graph = Graph(recorder=take.recorder, need=take.need)
+        self.graph = Graph(recorder=take.recorder, need=take.need, groups=frozenset(take.observer.groups))
         self.snapshot = self._widest_snapshot()
         self.read = Reader(Source("args, kwargs", MISS), self.snapshot)
         self.leaves: dict[int, Slot] = {}  # by the `id` of their stand-ins
@@ -270,7 +282,8 @@ class _Assembly:
             if saved.tensor is not None and saved.window is not None and saved.window.storage == buffer.storage
         }
         residence.is_compiled, residence.recycling = take.observer.ran_compiled, recycling
-        backwards = [backward.Backward(part, residence, self.job.graph_backward) for part in parts]
+        graphed = functools.partial(self.job.graph_backward, weakref.ref(self.graph))
+        backwards = [backward.Backward(part, residence, graphed) for part in parts]
         attach = self.read.source.constant(backward.attacher(residence, backwards))
         triples = []
         for part in parts:
@@ -300,6 +313,8 @@ class _Assembly:
         if take.pool.cuda is not None:
             segments = pool_segments(take.pool.cuda.handle)
             take.recorder.add_pool(records.Pool(take.pool.id, str(take.pool.device), segments))
+        if take.cuda is not None:
+            collectives.end_with_groups(graph, take.cuda)
         take.pool.graphs.add(graph)
 
     def _moor(self, uses: Uses) -> set[int]:
@@ -322,9 +337,7 @@ class _Assembly:
             if pool.cuda is not None and not keeps_history and live_blocks(pool.cuda.handle).keys() - pool.foreign:
                 # A library has kept memory that no op accounts for. Later graphs avoid it; earlier ones do not.
                 pool.foreign = set(live_blocks(pool.cuda.handle))
-                for other in list(pool.graphs):
-                    if other is not self.graph:
-                        other.end("a library kept memory in its pool", only_lost_its_pool=True)
+                pool.end_graphs("a library kept memory in its pool", but=self.graph)
             return None
         site = next((found.born_at for s in survivors if (found := take.recorder.find(serial(s))) is not None), None)
 
@@ -333,7 +346,8 @@ class _Assembly:
                 if storage.device.type == "cuda" and storage.resizable():
                     storage.resize_(storage.nbytes())  # moves it out of the pool
             if held:
-                pool.retire("its input arena was kept by another function")
+                pool.end_graphs(why := "its input arena was kept by another function", but=self.graph)
+                pool.retire(why)
             cause = "it keeps a tensor where graphtrack cannot store the next one"
             return Obstacle(
                 cause, "Return the tensor, or store it in an attribute, a dict or a list.", site=site, retry=True

@@ -152,7 +152,7 @@ def prepare(job: Job) -> Take:
     staging = plan_staging(planned, device, lessons.written, exact=lessons.exact_strides)
     need = Need(staging.arena_nbytes, job.warmup.seed_nbytes)
     pool = lessons.subject.recycling.pool(device, need) if lessons.subject.recycling else None
-    pool = pool or pool_for(device, need, job.owner if job.warmup.differentiable else None)
+    pool = pool or pool_for(device, need, job.owner if job.warmup.differentiable else None, job.warmup.groups)
     return Take(job, pool, need, staging, padded, Journal(snapshot), Recorder())
 
 

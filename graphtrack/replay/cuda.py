@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat import cublas, graphs, modes
+from graphtrack.compat import cublas, distributed, graphs, modes
 from graphtrack.compat.storage import Unobserved, raw_stream
 from graphtrack.memory import deferred
 from graphtrack.memory.collector import uncollected
@@ -25,6 +25,17 @@ def _on_death(owner: object, action: Callable[..., None], *args: Any) -> None:
     """Destroying a graph or a pool in the middle of anyone's capture breaks that capture."""
     held = [functools.partial(action, *args)]
     weakref.finalize(owner, lambda: deferred.when_safe(held.pop())).atexit = False
+
+
+def release_cache(*, host: bool = False) -> None:
+    """Return cached segments to the driver, but not beside NCCL: a free waits for the device, and so for other ranks.
+
+    Torch still does it when an allocation outside a capture fails.
+    """
+    if not distributed.uses_nccl():
+        torch.cuda.empty_cache()
+        if host:
+            graphs.empty_host_cache()
 
 
 def _blocks(pool: graphs.PoolHandle) -> Iterator[dict[str, Any]]:
@@ -132,7 +143,7 @@ class CudaPool:
         self.handle = torch.cuda.graph_pool_handle()
         self.broken = False
         if seed_nbytes:
-            torch.cuda.empty_cache()  # what the warm-up left in the cache is what the pool is about to need
+            release_cache()  # what the warm-up left in the cache is what the pool is about to need
         # Torch cannot capture into a pool whose last graph has died, so this one lives as long as the pool.
         anchor = GuardedGraph()
         self.streams.pools += 1
@@ -180,6 +191,7 @@ class CudaGraph:
 
     def __init__(self, pool: CudaPool) -> None:
         self.graph = GuardedGraph()
+        self.streams = pool.streams
         self.kept: list[object] = [pool]
         _on_death(self, _destroy_graph, pool.streams, self.graph, self.kept)
 
@@ -194,4 +206,4 @@ def _destroy_pool(streams: Streams, anchor: torch.cuda.CUDAGraph) -> None:
     anchor.reset()
     streams.pools -= 1
     streams.release_workspaces()
-    graphs.empty_caches()
+    release_cache(host=True)

@@ -49,6 +49,7 @@ class Graph:
     recorder: Recorder | None = None
     meta: Meta = field(default_factory=lambda: Meta([], []))
     need: Need = field(default_factory=Need)
+    groups: frozenset[str] = frozenset()  # the process groups of its collectives, and of its backward's
     replays: int = 0
     ended: str | None = None  # why
     only_lost_its_pool: bool = False  # so it can be captured again with no warm-up
@@ -63,6 +64,15 @@ class Graph:
             self.ended, self.only_lost_its_pool = why, only_lost_its_pool
             self.recorder, self._watches = None, []
             self.run, self.moor = never, None
+
+    def give_way(self, why: str) -> bool:
+        """End for the sake of other graphs, to be captured again elsewhere. Returns whether it did.
+
+        One with collectives stays: every rank must launch a graph from the same capture, and the cause may be local.
+        """
+        if not self.groups:
+            self.end(why, only_lost_its_pool=True)
+        return not self.groups
 
     def recorders(self) -> list[Recorder]:
         """The capture's recorder, and one with the partial outputs that are alive now."""

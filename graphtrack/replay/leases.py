@@ -127,9 +127,9 @@ def vacater(pool: Pool, owner: object, graph: Graph) -> Callable[[], None]:
     def vacate() -> None:
         if (lease := pool.vacate()) is not None and lease.owner is not owner:
             evictions[0] += 1
-            if evictions[0] == 2 and (alive := reference()) is not None:
+            alive = reference() if evictions[0] == 2 else None
+            if alive is not None and alive.give_way("its pool is on lease to another function"):
                 pool.owners.discard(owner)
                 pool.owners.add(lease.owner)
-                alive.end("its pool is on lease to another function", only_lost_its_pool=True)
 
     return vacate

@@ -15,16 +15,19 @@ class Obstacle(BaseException):
     With `retry`, the failed capture taught us something, and another one may succeed.
     """
 
-    def __init__(self, cause: str, remedy: str, *, site: Site | None = None, retry: bool = False) -> None:
+    def __init__(
+        self, cause: str, remedy: str, *, site: Site | None = None, retry: bool = False, out_of_memory: bool = False
+    ) -> None:
         super().__init__(cause)
         self.cause = cause
         self.remedy = remedy
         self.site = site or user_site()
         self.retry = retry
+        self.out_of_memory = out_of_memory
 
     def bare(self) -> "Obstacle":
         """A copy without the traceback, whose frames would keep the capture's tensors alive."""
-        return Obstacle(self.cause, self.remedy, site=self.site, retry=self.retry)
+        return Obstacle(self.cause, self.remedy, site=self.site, retry=self.retry, out_of_memory=self.out_of_memory)
 
     def describe(self, lead: str) -> str:
         lines = [f"{lead}: {self.cause}."]

@@ -1,7 +1,8 @@
 """The memory that graphs share: an arena for their inputs, and room for their intermediates.
 
 Between calls nothing in a device's shared pool is anyone's, so its graphs replay in any order. A forward that will be
-differentiated leaves its saved tensors behind, so it goes to a pool that it can lease.
+differentiated leaves its saved tensors behind, so it goes to a pool that it can lease. Graphs with collectives
+keep to pools of their own, where nothing that one rank does alone can spoil them.
 """
 
 import threading
@@ -30,10 +31,14 @@ class Lease(Protocol):
 class Pool:
     """It lives as long as its graphs do."""
 
-    def __init__(self, device: torch.device, size: Need, owner: object | None, cuda: CudaPool | None = None) -> None:
+    def __init__(
+        self, device: torch.device, size: Need, owner: object | None, cuda: CudaPool | None = None,
+        groups: frozenset[str] = frozenset(),
+    ) -> None:  # fmt: skip
         self.id = next_id()
         self.device = device
         self.size = size
+        self.groups = groups
         self.owners = set() if owner is None else {owner}  # the wrappers that lease it; none for the shared pool
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self.foreign: set[int] = set()  # the addresses of blocks that a library has kept
@@ -42,6 +47,9 @@ class Pool:
         self.arena = byte_buffer(size.arena_nbytes, device)
         self._scratch: Callable[[], torch.Tensor | None] = _nobody
         self._annex: Callable[[], Pool | None] = _nobody
+
+    def fits(self, need: Need) -> bool:
+        return all(has >= wants for has, wants in zip(self.size, need, strict=True))
 
     def annex(self, arena_nbytes: int) -> "Pool":
         """The same room for intermediates, for backwards. It has its own arena: their forwards' inputs are in this."""
@@ -72,6 +80,11 @@ class Pool:
         """Take no more graphs, and let those here be captured again elsewhere."""
         _pools[self.device].pop(self.id, None)
         for graph in list(self.graphs):
+            graph.give_way(why)
+
+    def end_graphs(self, why: str, but: Graph) -> None:
+        """For when their replays would overwrite what is now somebody's."""
+        for graph in set(self.graphs) - {but}:
             graph.end(why, only_lost_its_pool=True)
 
 
@@ -90,21 +103,23 @@ def _rounded(nbytes: int) -> int:
     return -(-nbytes // _STEP_NBYTES) * _STEP_NBYTES
 
 
-def pool_for(device: torch.device, need: Need, owner: object | None) -> Pool:
+def pool_for(device: torch.device, need: Need, owner: object | None, groups: frozenset[str]) -> Pool:
     """The shared pool, or for an `owner` one to lease: its own, or else one that is not on lease."""
     pools = [pool for pool in _pools[device].values() if bool(pool.owners) == (owner is not None)]
-    pools = [pool for pool in pools if pool.cuda is None or not pool.cuda.broken]
+    pools = [pool for pool in pools if pool.groups == groups and (pool.cuda is None or not pool.cuda.broken)]
     pools = [pool for pool in pools if (lease := pool.lease()) is None or lease.owner is owner]
+    if groups:  # those that are too small stay, for the graphs in them
+        pools = [pool for pool in pools if pool.fits(need)]
     pool = min(pools, key=lambda pool: owner not in pool.owners, default=None)
     size = Need(_rounded(need.arena_nbytes), need.seed_nbytes)
     if pool is not None:
-        if all(has >= wants for has, wants in zip(pool.size, need, strict=True)):
+        if pool.fits(need):
             pool.owners |= set() if owner is None else {owner}
             return pool
         size = Need(*map(max, size, pool.size))
         pool.retire("its pool was replaced by a larger one")
     del pool, pools  # the old memory goes before the new comes
-    pool = Pool(device, size, owner)
+    pool = Pool(device, size, owner, groups=groups)
     _pools[device][pool.id] = pool
     return pool
 
@@ -113,6 +128,7 @@ def shrink_pools() -> None:
     """After graphs were dropped on purpose: retire the pools that are now mostly unused."""
     for pools in list(_pools.values()):
         for pool in list(pools.values()):
-            needs = [graph.need for graph in list(pool.graphs) if graph.ended is None]
+            graphs = [graph for graph in list(pool.graphs) if graph.ended is None]
+            needs = [] if any(graph.groups for graph in graphs) else [graph.need for graph in graphs]
             if needs and sum(pool.size) > 2 * sum(map(max, zip(*needs, strict=True))) + 2 * _STEP_NBYTES:
                 pool.retire("its pool was replaced by a smaller one")

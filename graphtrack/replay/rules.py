@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat import dispatch, operators
+from graphtrack.compat import dispatch, distributed, operators
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness.text import format_site
 from graphtrack.replay.bytecode import catches, raising_branch
@@ -58,6 +58,10 @@ def is_collective(call: Call) -> bool:
     return call.name.startswith(("c10d.", "_c10d_functional."))
 
 
+def group_of(call: Call) -> Any | None:
+    return distributed.group_of(call.function, call.args, call.kwargs) if is_collective(call) else None
+
+
 def draws(call: Call) -> bool:
     """Whether the op uses up random numbers. Attention and RNN ops are tagged so even with no dropout."""
     if not operators.is_random(call.function):
@@ -66,13 +70,13 @@ def draws(call: Call) -> bool:
     return bool(given.get("dropout_p", given.get("dropout", "attention" not in call.name)))
 
 
-def check_cuda(call: Call) -> None:
+def check_cuda(call: Call, device: torch.device) -> None:
     """Refuse an op whose CUDA kernel would make the host wait."""
     if operators.is_aten(call.function) and not has_rule(call.function):
         return
     name, args = base_name(call), call.args
-    if is_collective(call) and "nccl" not in torch.distributed.get_backend():
-        raise Obstacle(f"`{name}` runs on a backend whose work no graph can hold", "Use NCCL, or call it outside.")
+    if (group := group_of(call)) is not None and "nccl" not in (backend := distributed.backend_of(group, device)):
+        raise Obstacle(f"`{name}` runs on {backend}, whose work no graph can hold", "Use NCCL, or call it outside.")
     if name in INDEXING and (masks := _masks(call)):
         indices = [index for index in args[1] if index is not None]
         fills = len(args) > 2 and args[2].is_cpu and args[2].numel() == 1 and not any(args[3:4])
@@ -125,12 +129,10 @@ def failed(error: Exception) -> Obstacle:
         return Obstacle("the optimizer is not capturable", _CAPTURABLE, site=site)
     if "leaf Variable that requires grad" in text:  # a stand-in is a leaf, though the real input need not be
         return Obstacle("it writes an argument in place with gradients on", "Clone it first.", site=site)
-    remedy = (
-        "Free some device memory." if isinstance(error, torch.OutOfMemoryError) else "Move that out of the function."
-    )
-    return Obstacle(
-        f"its capture raised {type(error).__name__}: {text[:300].rstrip('.')}", remedy, site=site, retry=True
-    )
+    out_of_memory = isinstance(error, torch.OutOfMemoryError)
+    cause = f"its capture raised {type(error).__name__}: {text[:300].rstrip('.')}"
+    remedy = "Free some device memory." if out_of_memory else "Move that out of the function."
+    return Obstacle(cause, remedy, site=site, retry=True, out_of_memory=out_of_memory)
 
 
 def _dispatching_frame() -> FrameType | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graphtrack.compat import dispatch, graphs
 from graphtrack.compat.storage import Unobserved
-from graphtrack.replay.cuda import block_states, live_blocks
+from graphtrack.replay.cuda import block_states, live_blocks, release_cache
 from graphtrack.replay.graph import Need
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.pool import Pool
@@ -80,7 +80,7 @@ class Recycling:
         if device != self._pool.device or self._cuda.broken or block_states(self._cuda.handle) != {"inactive"}:
             return None
         if need.seed_nbytes:
-            torch.cuda.empty_cache()  # the warm-up ran on the capture stream, whose cache nobody else can use
+            release_cache()  # the warm-up ran on the capture stream, whose cache nobody else can use
         return self._pool.annex(need.arena_nbytes)
 
     @contextlib.contextmanager

@@ -273,8 +273,9 @@ class Selector:
     def _add(self, family: Family, graph: Graph) -> None:
         family.graphs.insert(0, graph)
         self._graphs = {known: None for known in (*self._graphs, graph) if known.ended is None}
-        if len(self._graphs) > self.options.max_graphs:
-            next(iter(self._graphs)).end(f"it was the least recently used of {self.options.max_graphs} graphs")
+        peers = [known for known in self._graphs if known.groups == graph.groups]  # the same ranks have these
+        if len(peers) > self.options.max_graphs:
+            peers[0].end(f"it was the least recently used of {self.options.max_graphs} graphs")
             shrink_pools()
 
     def _forget_ended(self, family: Family) -> None:

@@ -38,8 +38,11 @@ class Watcher(RoutineObserver):
         super().__init__(recorder)
         self.profile = profile
         self.workspaces = Workspaces()
+        self.groups: set[str] = set()  # the names of the process groups of its collectives
 
     def note(self, call: Call) -> None:
+        if (group := rules.group_of(call)) is not None:
+            self.groups.add(group.group_name)
         if call.writes:
             self.written.update(serial(storage) for storage in map(storage_of, call.writes) if storage is not None)
 
@@ -257,8 +260,8 @@ class CaptureObserver(Watcher):
         return super().run(call)
 
     def _run_cuda(self, call: Call, tensors: list[Tensor]) -> Any:
-        rules.check_cuda(call)
-        if raw_stream(self.setting.device.index) != self.setting.stream:
+        rules.check_cuda(call, device := self.setting.device)
+        if raw_stream(device.index) != self.setting.stream:
             if not stream_is_capturing():
                 cause = f"`{call.name}` runs on a stream that is not part of the capture"
                 raise Obstacle(cause, "Have that stream wait for the current one first, and the current one for it.")
@@ -274,7 +277,6 @@ class CaptureObserver(Watcher):
                 raise Obstacle(f"`{call.name}` reads pinned host memory", "Pass that tensor in on the device.")
             else:
                 self.bake(on_host)
-        device = self.setting.device
         lane = self.workspaces.lane(device, self.setting.workspaces) if self.workspaces.note(call, device) else None
         self.look_inside(call)
         if call.name in _NORMALS:

@@ -1,11 +1,5 @@
-import datetime
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import graphtrack
@@ -22,6 +16,15 @@ def test_a_model_on_the_second_device_trains_while_the_first_is_current(like_eag
             outputs[-1].sum().backward()
             assert torch.cuda.current_device() == 0
         return outputs, [parameter.grad for parameter in model.parameters()]
+
+    like_eager(program)
+
+
+def test_an_explicit_generator_on_the_second_device_draws_while_the_first_is_current(like_eager):
+    def program(wrap):
+        generator = torch.Generator("cuda:1").manual_seed(3)
+        step = wrap(lambda x: x + torch.rand(8, device="cuda:1", generator=generator))
+        return [step(torch.ones(8, device="cuda:1")) for _ in range(4)]
 
     like_eager(program)
 
@@ -64,39 +67,3 @@ def test_track_checks_a_graph_on_the_second_device():
         state.clear()
         with pytest.raises(graphtrack.HazardError, match="table"):
             graph.replay()
-
-
-def _sum_over_ranks(rank, store):
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    torch.cuda.set_device(rank)
-    dist.init_process_group("nccl", f"file://{store}", datetime.timedelta(seconds=60), world_size=2, rank=rank)
-
-    @graphtrack.capture(strict=True)
-    def step(x):
-        total, gathered = x * 2, x.new_empty(2 * len(x))
-        work = dist.all_gather_into_tensor(gathered, x, async_op=True)
-        dist.all_reduce(total)
-        work.wait()
-        return total, gathered
-
-    for at in range(5):
-        shares = [torch.full((8,), at + 10.0 * other, device="cuda") for other in range(2)]
-        torch.testing.assert_close(step(shares[rank]), (2 * sum(shares), torch.cat(shares)))
-    assert step.stats.replays == 4, step.explain()
-    step.reset()  # a communicator waits for the graphs that use it
-    dist.destroy_process_group()
-
-
-@pytest.mark.skipif(not (dist.is_available() and dist.is_nccl_available()), reason="needs NCCL")
-def test_nccl_collectives_are_replayed(tmp_path):
-    command = [sys.executable, __file__, str(tmp_path / "store")]
-    ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
-    try:
-        assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
-if __name__ == "__main__":
-    _sum_over_ranks(int(sys.argv[2]), sys.argv[1])

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import pytest
@@ -65,6 +66,24 @@ def cuda():
         pytest.skip("needs a CUDA device")
     gc.collect()
     return Bench(torch.device("cuda", 0))
+
+
+@pytest.fixture
+def room_for():
+    """A context in which the device has only so many more bytes."""
+
+    @contextlib.contextmanager
+    def limited(nbytes):
+        gc.collect()
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    return limited
 
 
 @pytest.fixture

@@ -66,18 +66,8 @@ def test_a_failed_capture_gives_its_memory_back(cuda):
     assert reserved() <= before + 2 * MIB
 
 
-@contextlib.contextmanager
-def room_for(nbytes):
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((reserved() + nbytes) / total)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 @pytest.mark.parametrize("stage", ["warm-up", "new pool", "growing pool", "inside the capture"])
-def test_running_out_of_memory_leaves_a_usable_wrapper(cuda, stage):
+def test_running_out_of_memory_leaves_a_usable_wrapper(cuda, room_for, stage):
     def hungry(x, mib):
         return wide(x, mib * (4 if greedy() and torch.cuda.is_current_stream_capturing() else 1))
 
