@@ -169,4 +169,6 @@ def compile_kernel(capability: int, slots: int, tiled: bool, tuning: Tuning) -> 
     # Spelled out, because `kernel[grid]` would specialise on each address's value and alignment.
     signature = {"table": "i64", "blocks": "i64", "rows": "i64", "addresses": ("i64",) * slots}
     source = ASTSource(graphtrack_copy, signature | dict.fromkeys(constants, "constexpr"), constants)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": tuning.warps})
+    # There is no floating point here, and Triton 3.9 warns unless it is told whether to fuse any.
+    options = {"num_warps": tuning.warps, "enable_fp_fusion": False}
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
