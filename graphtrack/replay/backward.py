@@ -124,13 +124,20 @@ class _Uncaptured(dispatch.Mode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if may_multiply(op):
             self.prime_workspaces()
-        # Now attention's backward reads its seed on the host. A captured forward left it on the device.
-        if "efficient_attention_backward" in str(op):
-            with Unobserved():
-                args = [
-                    a.cpu() if isinstance(a, Tensor) and not a.dim() and a.dtype is torch.int64 else a for a in args
-                ]
-        return op(*args, **(kwargs or {}))
+        # Efficient attention keeps its seed on the device in a capture, and on the host outside one.
+        if "efficient_attention" not in (name := str(op)):
+            return op(*args, **(kwargs or {}))
+        if "backward" in name:
+            return op(*_seeds_on(CPU, args), **(kwargs or {}))
+        results = op(*args, **(kwargs or {}))
+        return _seeds_on(results[0].device, results)  # a checkpoint compares them with those of the capture
+
+
+def _seeds_on(device: torch.device, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    with Unobserved():
+        return tuple(
+            v.to(device) if isinstance(v, Tensor) and not v.dim() and v.dtype is torch.int64 else v for v in values
+        )
 
 
 class _Differentiate:
