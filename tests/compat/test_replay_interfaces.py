@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -121,6 +122,30 @@ def test_views_follow_an_exchange_of_addresses(device):
     view, address = one[2:], other.data_ptr()
     berths.exchange_addresses(one.untyped_storage(), other.untyped_storage())
     assert (one.data_ptr(), view.tolist()) == (address, [1, 1])
+
+
+def test_an_export_holds_a_storage_in_cpp_and_a_view_does_not(device):
+    tensor = torch.zeros(4, device=device)
+    storage, views = tensor.untyped_storage(), [tensor[1:], tensor.detach()]
+    assert not berths.is_held_in_cpp(storage, [tensor])
+    for export in (torch.from_dlpack, torch.utils.dlpack.to_dlpack):
+        for source in (tensor, *views):
+            exported = export(source)
+            assert berths.is_held_in_cpp(storage, [tensor])
+            del exported
+    assert not berths.is_held_in_cpp(storage, [])
+
+
+def test_a_storage_that_was_sent_to_another_process_is_shared(device):
+    tensor = torch.zeros(4, device=device)
+    assert not berths.is_shared(tensor.untyped_storage())
+    try:
+        _, (*_, counter, offset, _, _) = reductions.reduce_tensor(tensor) if tensor.is_cuda else (0, [0] * 4)
+    except RuntimeError:
+        pytest.skip("needs CUDA IPC")
+    assert berths.is_shared(tensor.share_memory_().untyped_storage())
+    if tensor.is_cuda:
+        torch.UntypedStorage._release_ipc_counter(counter, offset, device=device)  # as the receiver would
 
 
 @pytest.mark.cuda

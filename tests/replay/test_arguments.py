@@ -190,6 +190,25 @@ def test_a_cache_for_each_request_costs_neither_captures_nor_copies(bench, keep)
     assert [meta.is_memory_planned for meta in wrapper.meta().inputs] == [True, False]
 
 
+@pytest.mark.parametrize("part", [lambda keys: keys, lambda keys: keys[1:]], ids=["whole", "a view"])
+@pytest.mark.parametrize("when", ["before its calls", "after its calls"])
+def test_a_cache_that_was_exported_keeps_its_address(bench, part, when):
+    def program(wrap):
+        step, exported = wrap(lambda x, cache: cache.update(x)), []
+        for request in range(6):
+            cache = Cache()
+            step(bench.vector(request, 1), cache)
+            if request >= 3 and when == "before its calls":
+                exported.append(torch.from_dlpack(part(cache.keys)))
+            for i in CALLS:
+                step(bench.vector(request + i), cache)
+            if request >= 3 and when == "after its calls":
+                exported.append(torch.from_dlpack(part(cache.keys)))
+        return [alias[:8] for alias in exported]
+
+    bench.same(program)
+
+
 def test_two_caches_in_turn_get_a_graph_each(bench):
     def program(wrap):
         step, caches = wrap(lambda x, cache: cache.update(x)), [Cache(), Cache()]
