@@ -11,7 +11,7 @@ _ATTRIBUTE_MEMORY_TYPE, _ATTRIBUTE_IS_MANAGED, _ATTRIBUTE_DEVICE_ORDINAL = 2, 8,
 _MEMORY_TYPE_DEVICE = 2
 _CAPTURE_MODE_RELAXED = 2
 _STREAM_NON_BLOCKING = 1
-_NOT_READY = 600
+_NOT_READY, _IMPLICIT_CAPTURE = 600, 906
 
 
 class CudaError(RuntimeError):
@@ -81,11 +81,12 @@ def on_device(index: int) -> Iterator[None]:
 def beside_captures() -> Iterator[None]:
     """Let this thread allocate, and wait for a stream that is not capturing, without breaking a capture."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
-    check(_runtime().cudaThreadExchangeStreamCaptureMode(byref(mode)), "relaxing the capture mode")
+    failed = _runtime().cudaThreadExchangeStreamCaptureMode(byref(mode))  # after a fault, when no capture is left
     try:
         yield
     finally:
-        _runtime().cudaThreadExchangeStreamCaptureMode(byref(mode))
+        if not failed:
+            _runtime().cudaThreadExchangeStreamCaptureMode(byref(mode))
 
 
 @functools.cache
@@ -104,6 +105,14 @@ def is_healthy(index: int) -> bool:
             return _runtime().cudaStreamQuery(c_void_p(private_stream(index))) in (0, _NOT_READY)
     except CudaError:
         return False
+
+
+def is_capturing(index: int, stream: int) -> bool:
+    """Whether any thread is capturing a stream, so that waiting for it would break the capture."""
+    status = c_int()
+    with on_device(index):
+        error = library().cuStreamIsCapturing(c_void_p(stream), byref(status))
+    return bool(status.value or error == _IMPLICIT_CAPTURE)
 
 
 def synchronize(stream: int) -> None:

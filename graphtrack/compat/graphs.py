@@ -71,10 +71,13 @@ def restore_pool(device: torch.device, state: object, blocks: dict[int, int]) ->
     return storages
 
 
-def register_generators(graph: torch.cuda.CUDAGraph, generators: Iterable[torch.Generator]) -> None:
+def register_generators(
+    graph: torch.cuda.CUDAGraph, generators: Iterable[torch.Generator], device: torch.device
+) -> None:
     if torch.__version__ < "2.14":  # later versions do it themselves, and complain if asked
-        for generator in generators:
-            graph.register_generator_state(generator)
+        with torch.cuda.device(device):  # the seed that replays read is put on the current one
+            for generator in generators:
+                graph.register_generator_state(generator)
 
 
 @contextlib.contextmanager

@@ -4,13 +4,17 @@ Actions arrive from finalizers, which can interrupt any line on any thread, thes
 here, only containers whose single operations are atomic.
 """
 
+import contextlib
 import functools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
+import torch
+
 from graphtrack.compat.storage import after_each_capture, stream_is_capturing
+from graphtrack.triton_kernels import driver
 
 # An action may itself be waiting for something that the capturing thread holds, so the wait for it is bounded.
 _PATIENCE_SECONDS = 2.0
@@ -18,6 +22,7 @@ _PATIENCE_SECONDS = 2.0
 _captures: list[None] = []  # one entry for each capture under way
 _acting_threads: list[int] = []
 _waiting: deque[Callable[[], None]] = deque()
+_capture_checks: list[Callable[[], bool]] = [stream_is_capturing]
 
 
 class _Finalizer:
@@ -29,7 +34,23 @@ class _Finalizer:
         self._action = action
 
     def __del__(self) -> None:
-        self._action()
+        with beside_captures():
+            self._action()
+
+
+def _has_driver() -> bool:
+    return torch.cuda.is_initialized() and not torch.version.hip
+
+
+def beside_captures() -> contextlib.AbstractContextManager[None]:
+    """For frees and waits. By default a capture forbids them on all threads, and no thread can ask if one is on."""
+    return driver.beside_captures() if _has_driver() else contextlib.nullcontext()
+
+
+def wait_for_captures_of(index: int, stream: Callable[[], int]) -> None:
+    """Actions may wait for this stream of a device, so hold them back while any thread captures it."""
+    if _has_driver():
+        _capture_checks.append(lambda: driver.is_capturing(index, stream()))
 
 
 def when_safe(action: Callable[[], None]) -> None:
@@ -84,6 +105,6 @@ def _flush_after_each_capture() -> None:
 
 def _unannounced_capture() -> bool:
     try:
-        return stream_is_capturing()
+        return any(check() for check in _capture_checks)
     except RuntimeError:
         return False  # After a device fault every CUDA call raises, and no capture is left to protect.

@@ -33,9 +33,10 @@ def release_cache(*, host: bool = False) -> None:
     Torch still does it when an allocation outside a capture fails.
     """
     if not distributed.uses_nccl():
-        torch.cuda.empty_cache()
-        if host:
-            graphs.empty_host_cache()
+        with deferred.beside_captures():
+            torch.cuda.empty_cache()
+            if host:
+                graphs.empty_host_cache()
 
 
 def _blocks(pool: graphs.PoolHandle) -> Iterator[dict[str, Any]]:
@@ -77,6 +78,7 @@ class Streams:
         self._workspaces = torch.cuda.graph_pool_handle()
         self._holds_workspaces = False
         self.pools = 0
+        deferred.wait_for_captures_of(device.index, lambda: self.last_raw)
 
     def follow(self) -> None:
         """Graphs share memory, so the current stream must wait for the one that used it last."""
@@ -91,7 +93,8 @@ class Streams:
 
     def drain(self) -> None:
         """Wait for every replay. Waiting for the whole device would break a capture on another thread."""
-        self._last.synchronize()
+        with deferred.beside_captures():
+            self._last.synchronize()
 
     def prime_workspaces(self, count: int = 1) -> None:
         """Put this thread's cuBLAS workspaces for the first `count` private streams in a pool of their own.
@@ -156,7 +159,7 @@ class CudaPool:
     def capture(self, graph: "CudaGraph", generators: Iterable[torch.Generator], workspaces: int) -> Iterator[None]:
         with undisturbed():
             self.streams.prime_workspaces(workspaces)
-            graphs.register_generators(graph.graph, generators)
+            graphs.register_generators(graph.graph, generators, self.streams.device)
             with self._capturing(graph.graph), graphs.without_cudnn_benchmark():
                 yield
 

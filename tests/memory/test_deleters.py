@@ -234,6 +234,24 @@ def test_a_blob_dropped_in_an_untracked_capture_does_not_break_it(cuda_blob):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("last_stream", ["another", "the capturing one"])
+def test_what_dies_on_another_thread_does_not_break_a_capture_in_global_mode(cuda_blob, unraisable, last_stream):
+    total, graph, stream = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    held = [graphtrack.capture(lambda x: x.expand(1 << 20).sin().sum()), cuda_blob()]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.current_stream() if last_stream == "another" else stream):
+        held[0](total), held[0](total)
+    with torch.cuda.graph(graph, stream=stream):
+        worker = threading.Thread(target=held.clear)
+        worker.start()
+        worker.join()
+        total += 1
+    deferred.flush()
+    graph.replay()
+    assert (cuda_blob.frees, total.item(), unraisable) == ([0], 1, [])
+
+
+@pytest.mark.cuda
 def test_ten_thousand_driver_blobs_leave_device_memory_where_it_began(cuda_blob):
     total = torch.zeros(1, device="cuda")
 
@@ -247,15 +265,15 @@ def test_ten_thousand_driver_blobs_leave_device_memory_where_it_began(cuda_blob)
             assert len(cuda_blob.frees) == before
         graph.replay()
 
-    def free_nbytes():
+    def reserved():
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
+        return torch.cuda.memory_reserved()  # the device's free memory would count other processes
 
     round_of(0)
-    began = free_nbytes()
+    began = reserved()
     for _ in range(10):
         round_of(1000)
-    assert (cuda_blob.frees, total.item(), free_nbytes()) == ([0] * 10_000, 11, began)
+    assert (cuda_blob.frees, total.item(), reserved()) == ([0] * 10_000, 11, began)
 
 
 @pytest.mark.cuda
