@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.utils._device
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+Getter = Callable[[], object]
 
 dispatch_depth: Callable[[], int] = _C._len_torch_dispatch_stack
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
@@ -28,41 +30,60 @@ def _default_device() -> object:
     return torch.utils._device.CURRENT_DEVICE
 
 
-_GENERAL: dict[str, Callable[[], object]] = {
+def _precision(op: str) -> Getter:
+    return functools.partial(_C._get_fp32_precision_getter, "cuda", op)
+
+
+def _if_present(getters: dict[str, str]) -> dict[str, Getter]:
+    return {setting: getattr(_C, name) for setting, name in getters.items() if hasattr(_C, name)}
+
+
+_GENERAL: dict[str, Getter] = {
     "inference mode": torch.is_inference_mode_enabled,
     "a function transform": is_transformed,
     "the default device": _default_device,
+    "allow_fp16_accumulation": _C._get_cublas_allow_fp16_accumulation,
 }
-_ATTENTION: dict[str, Callable[[], object]] = {
+_ATTENTION: dict[str, Getter] = {
     "flash attention": _C._get_flash_sdp_enabled,
     "memory-efficient attention": _C._get_mem_efficient_sdp_enabled,
     "cuDNN attention": _C._get_cudnn_sdp_enabled,
     "math attention": _C._get_math_sdp_enabled,
+    "half-precision sums in math attention": _C._get_math_sdp_allow_fp16_bf16_reduction,
     "the attention fast path": torch.backends.mha.get_fastpath_enabled,
+    **_if_present({"FlashAttention-3": "_get_fa3_sdp_enabled", "FlashAttention-4": "_get_fa4_sdp_enabled"}),
 }
-_CUDNN: dict[str, Callable[[], object]] = {
+_CUDNN: dict[str, Getter] = {
     "cuDNN": _C._get_cudnn_enabled,
     "cudnn.deterministic": _C._get_cudnn_deterministic,
-    "TF32 in convolutions": functools.partial(_C._get_fp32_precision_getter, "cuda", "conv"),
+    "TF32 in convolutions": _precision("conv"),
+    "TF32 in RNNs": _precision("rnn"),
+    "oneDNN": _C._get_mkldnn_enabled,
 }
 # These are what `dynamo.global_state_check` covers.
-_GLOBAL: dict[str, Callable[[], object]] = {
+_GLOBAL: dict[str, Getter] = {
     "grad mode": torch.is_grad_enabled,
     "autocast on the CPU": lambda: torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
     "autocast on CUDA": lambda: torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-    "TF32": functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul"),
+    "TF32": _precision("matmul"),
     "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
     "the default dtype": torch.get_default_dtype,
 }
 ALL = _GLOBAL | _GENERAL | _ATTENTION | _CUDNN
+# Each concerns the calls that mention one of its words. Two are not in `ALL`, which files a call's graphs: on a Hopper
+# GPU the first attention changes the order itself, and the library takes microseconds to read.
+_BY_WORDS: dict[tuple[str, ...], list[Getter]] = {
+    ("attention", "sdp", "transformer"): [*_ATTENTION.values(), _C._get_sdp_priority_order],
+    ("convolution", "norm", "cudnn", "lstm", "gru", "rnn"): [*_CUDNN.values()],
+    ("aten.linalg_", "aten._linalg_", "cholesky", "triangular_solve"): [_C._get_linalg_preferred_backend],
+}
 
 
-def getters(names: set[str]) -> list[Callable[[], object]]:
+def getters(names: set[str]) -> list[Getter]:
     """The settings outside Dynamo's global state that concern a call, given the names of its functions and ops."""
-    text = " ".join(names).lower()
-    attention = _ATTENTION if "attention" in text or "sdp" in text or "transformer" in text else {}
-    cudnn = _CUDNN if any(word in text for word in ("convolution", "norm", "cudnn", "lstm", "gru", "rnn")) else {}
-    return [*(_GENERAL | attention | cudnn).values()]
+    text = " ".join(names).lower().replace("linalg_vector_norm", "norm")
+    groups = (group for words, group in _BY_WORDS.items() if any(word in text for word in words))
+    return [*_GENERAL.values(), *itertools.chain(*groups)]
 
 
 @contextlib.contextmanager
@@ -97,4 +118,11 @@ def without_autocast_cache(*, only_clear: bool) -> Iterator[None]:
 def raw() -> Iterator[None]:
     """Run ops as they were recorded: below autograd and autocast."""
     with _C._InferenceMode(True), _C._DisableAutocast(), _C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """As `raw`, but a dispatch mode still gets composite ops in pieces."""
+    with _C._InferenceMode(False), torch.no_grad(), _C._DisableAutocast(), _C.DisableTorchFunction():
         yield
