@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from graphtrack.compat import autograd, distributed
+from graphtrack.compat import autograd, cudnn, distributed
 from graphtrack.liveness import records
 from graphtrack.memory import TensorMeta
 from graphtrack.memory.collector import uncollected
@@ -124,6 +124,9 @@ class _Assembly:
         launch = self._launch(effects, address_of, host)
         attach = self._attach(parts, survivors, address_of, recycling) if parts else []
         launching.write_launch(self.read, launch, attach)
+        if take.observer.rnn_dropout:
+            state = functools.partial(cudnn.dropout_state, take.pool.device)
+            source.require(f"{source.constant(state)}() == {state()}")
         source.body.append(f"return {result}")
         source.body.append(source.constant(self._kept()))  # never reached: it makes the function hold the memory
         self.graph.run = source.build()

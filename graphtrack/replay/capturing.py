@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat import graphs, modes
+from graphtrack.compat import cudnn, graphs, modes
 from graphtrack.compat.accumulators import accumulating_on_this_stream
 from graphtrack.liveness.records import Origin
 from graphtrack.replay import resizing, rules
@@ -140,6 +140,7 @@ def prepare(job: Job) -> Take:
     lessons, snapshot, device = job.lessons, job.snapshot, job.warmup.device
     if job.warmup.obstacle is not None:
         raise job.warmup.obstacle.bare()
+    _check_device(lessons, device)
     _check_names(lessons, snapshot)
     padded = dict(zip(snapshot.padded(job.padding), job.padding.fills.values(), strict=True)) if job.padding else {}
     planned = [s for s in snapshot.of_kind(Kind.TENSOR, Kind.ARRAY) if s in padded or lessons.is_planned(s)]
@@ -154,6 +155,16 @@ def prepare(job: Job) -> Take:
     pool = lessons.subject.recycling.pool(device, need) if lessons.subject.recycling else None
     pool = pool or pool_for(device, need, job.owner if job.warmup.differentiable else None, job.warmup.groups)
     return Take(job, pool, need, staging, padded, Journal(snapshot), Recorder())
+
+
+def _check_device(lessons: Lessons, device: torch.device) -> None:
+    if device.type == "cuda" and (allocator := torch.cuda.get_allocator_backend()) != "native":
+        cause = f"torch's CUDA allocator is `{allocator}`, which does not show what is in a graph's pool"
+        remedy = "Use the native one: take `backend:` out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF."
+        raise Obstacle(cause, remedy if allocator == "cudaMallocAsync" else "Use the native one.")
+    if lessons.rnn_dropout and device.type == "cuda" and cudnn.dropout_state(device) is None:
+        cause = "the generator was seeded since its last call, and cuDNN seeds an RNN's dropout on the host"
+        raise Obstacle(cause, "Seed it once, before the first call.", retry=True)
 
 
 def _check_names(lessons: Lessons, snapshot: Snapshot) -> None:

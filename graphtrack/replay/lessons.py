@@ -43,6 +43,7 @@ class Lessons:
     differentiable: bool = False  # it leaves tensors with a history in places other than its result
     exact_strides: bool = False
     has_collectives: bool = False
+    rnn_dropout: bool = False  # cuDNN's
     workspaces: int = 0  # how many private streams need one of cuBLAS's
 
     def snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
@@ -71,6 +72,7 @@ class Lessons:
 
     def learn_from(self, observer: Watcher, device: torch.device) -> None:
         profile = observer.profile
+        self.rnn_dropout = self.rnn_dropout or observer.rnn_dropout
         self.has_collectives = self.has_collectives or bool(observer.groups)
         if self.subject.forward is not None and (forward := self.subject.forward()) is not None:
             forward.groups |= observer.groups

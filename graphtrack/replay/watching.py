@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat import operators
+from graphtrack.compat import cudnn, operators
 from graphtrack.compat.dispatch import call_kernel, modes
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
 from graphtrack.liveness.records import Site
@@ -29,7 +29,7 @@ from graphtrack.tracking.sites import user_site
 # Their temporaries are most of a call's memory, and the pool is sized from what the warm-up sees.
 _WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}
 _NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")
-_JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", *_NORMALS)
+_JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", cudnn.RNN, *_NORMALS)
 _TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
 
 
@@ -38,11 +38,13 @@ class Watcher(RoutineObserver):
         super().__init__(recorder)
         self.profile = profile
         self.workspaces = Workspaces()
+        self.rnn_dropout = False
         self.groups: set[str] = set()  # the names of the process groups of its collectives
 
     def note(self, call: Call) -> None:
         if (group := rules.group_of(call)) is not None:
             self.groups.add(group.group_name)
+        self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))
         if call.writes:
             self.written.update(serial(storage) for storage in map(storage_of, call.writes) if storage is not None)
 
@@ -80,7 +82,7 @@ class WarmupObserver(Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return operators.reads_to_host(op) or str(op) in _WHOLE_LAYERS or may_multiply(op)
+        return operators.reads_to_host(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN) or may_multiply(op)
 
     def run(self, call: Call) -> Any:
         self.note(call)

@@ -19,12 +19,12 @@ def like_eager():
             wrappers.append(graphtrack.capture(function, strict=True, **options))
             return wrappers[-1]
 
-        for wrap in (lambda function: function, capture):
+        for wrap in (capture, lambda function: function):  # eager last, or it would fill the libraries' caches
             torch.manual_seed(0)
             result = program(wrap)
             torch.cuda.synchronize()
             results.append(tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), result))
-        torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(results[0], results[1], rtol=tolerance, atol=tolerance)
         assert wrappers
         for wrapper in wrappers:
             assert wrapper.stats.replays > wrapper.stats.captures, wrapper.explain()

@@ -16,7 +16,8 @@ def _flags(request):
 
 
 def _network():
-    return nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 4, 3)).cuda()
+    width = 16 if torch.backends.cudnn.benchmark else 8  # a cached plan is used whichever way it was found
+    return nn.Sequential(nn.Conv2d(4, width, 3), nn.BatchNorm2d(width), nn.Tanh(), nn.Conv2d(width, 4, 3)).cuda()
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -56,5 +57,23 @@ def test_an_lstm_runs_from_its_flat_weights(like_eager):
     def program(wrap):
         forward = wrap(nn.LSTM(8, 8, num_layers=2).cuda().eval())
         return [forward(torch.randn(5, 2, 8, device="cuda")) for _ in range(4)]
+
+    like_eager(program, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("calls", [[5, 5, 5], [1, 6, 5]], ids=["after a capture", "before one"])
+def test_an_rnns_dropout_follows_the_seed(like_eager, gradients, calls):
+    def program(wrap):
+        lstm, x, seen = nn.LSTM(8, 8, num_layers=2, dropout=0.5).cuda(), torch.ones(5, 2, 8, device="cuda"), []
+        forward = wrap(lambda x: lstm(nn.functional.dropout(x))[0])
+        for seed, count in zip((0, 0, 1), calls, strict=True):
+            torch.manual_seed(seed)
+            for _ in range(count):
+                with torch.set_grad_enabled(gradients):
+                    seen.append(forward(x))
+                if gradients:
+                    seen.append(torch.autograd.grad(seen[-1].sum(), lstm.weight_ih_l0))
+        return seen
 
     like_eager(program, tolerance=1e-3)

@@ -1,0 +1,55 @@
+"""The random state of cuDNN's RNN dropout, which is not the generator's and which torch does not expose.
+
+Torch keeps one buffer for each device. The first RNN with dropout after a seeding makes a new one, on the host.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from graphtrack.compat import dispatch, modes
+from graphtrack.compat.operators import aten
+
+RNN = "aten._cudnn_rnn.default"
+_DROPOUT, _TRAIN, _STATE = 11, 12, 15
+
+
+def drops_out(rnn_args: tuple[Any, ...]) -> bool:
+    return bool(rnn_args[_TRAIN] and rnn_args[_DROPOUT])
+
+
+def dropout_state(device: torch.device) -> int | None:
+    """The buffer's address, or None if the generator has been seeded since it was made. It launches nothing."""
+    one = _one(device)
+    try:
+        with _Probe() as probe, modes.unrecorded():
+            torch.rnn_tanh(one, one, [one[0], one[0]], False, 1, 0.5, True, False, False)
+    except _Seeded:
+        # Asking has used up the generator's note that it was seeded. Setting its state writes that again.
+        generator = torch.cuda.default_generators[device.index]
+        generator.set_state(generator.get_state())
+    return probe.address
+
+
+@functools.cache
+def _one(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(1, 1, 1, dtype=torch.float32, device=device)
+
+
+class _Seeded(Exception):
+    pass
+
+
+class _Probe(dispatch.Mode):
+    address: int | None = None
+
+    @dispatch.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if op is aten.random_.default:
+            raise _Seeded
+        if op is aten._cudnn_rnn.default:
+            self.address = args[_STATE].data_ptr()
+            return (args[0],) * 5
+        return op(*args, **(kwargs or {}))
