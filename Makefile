@@ -9,12 +9,15 @@ RUN ?=
 # Each worker loads its own torch, and on a GPU its own CUDA context.
 WORKERS ?= 2
 TESTS ?=
+# For `make gpu`: a folder of wheels for what the machine lacks, and arguments such as "cuda bandwidth --quick".
+WHEELS ?= wheels
+STAGES ?=
 
 # graphtrack calls private parts of torch, and is tested up to this release.
 TESTED := torch<2.17
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint FORCE
+.PHONY: demo test lint gpu FORCE
 
 demo: $(VENV)/installed-html
 	$(RUN) $(BIN)/graphtrack demo
@@ -27,6 +30,18 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It uses $(PYTHON)'s own torch and no network, and changes nothing outside build/.
+gpu: SITE := $(abspath build/gpu/site)
+gpu:
+	rm -rf $(SITE) build/lib
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --no-compile --target $(SITE) . $(wildcard $(WHEELS)/*.whl)
+	@PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -c 'import importlib.util, sys; \
+		missing = [name for name in sys.argv[1:] if not importlib.util.find_spec(name)]; \
+		sys.exit(missing and f"$(PYTHON) lacks {missing}. Put wheels in $(WHEELS)/: see docs/contributing.md." or 0)' \
+		torch numpy networkx msgspec click rich jinja2 pytest xdist hypothesis
+	PYTHONPATH=$(SITE)$${PYTHONPATH:+:$$PYTHONPATH} OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 \
+		$(RUN) $(PYTHON) -m benchmarks.gpu_report --workers $(WORKERS) $(STAGES)
 
 # Each is named after the extra that it installs.
 $(VENV)/installed-%: pyproject.toml $(VENV)/pins.txt

@@ -5,20 +5,29 @@ import importlib
 import click
 import torch
 from rich.console import Console
+from rich.table import Table
 
 PARTS = ("calls", "memory", "startup", "host", "throughput", "bandwidth", "track", "plan", "dumps")
+
+
+def as_markdown(table: Table) -> str:
+    header = [[column.header for column in table.columns], ["---", *["--:"] * (len(table.columns) - 1)]]
+    rows = [*header, *zip(*(column.cells for column in table.columns), strict=True)]
+    lines = "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+    return "".join(f"{part}\n\n" for part in (table.title, lines, table.caption) if part).removesuffix("\n")
 
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--quick", is_flag=True, help="Small sizes and few rounds: shows that it runs, and measures little.")
-def main(parts: tuple[str, ...], quick: bool) -> None:
+@click.option("--markdown", is_flag=True, help="Print tables as docs/performance.md has them.")
+def main(parts: tuple[str, ...], quick: bool, markdown: bool) -> None:
     """Measure PARTS (by default all) on the best device present."""
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     console = Console(width=None if Console().is_terminal else 200)
     for part in parts or PARTS:
         for table in importlib.import_module(f"benchmarks.{part}").run(device, quick):
-            console.print(table)
+            click.echo(as_markdown(table)) if markdown else console.print(table)
 
 
 main()

@@ -29,7 +29,7 @@ def inference(build, tools=TOOLS):
 
 def training(device, tools, whole, **sizes):
     calls = {}
-    for name in tools:
+    for name in filter(TOOLS.__contains__, tools):
         forget_skipped_frames()
         calls[name] = cycling(*models.mlp_training(device, TOOLS[name], whole=whole, **sizes))
     return calls

@@ -1,5 +1,7 @@
 """The workloads. Each builder gives a function and a maker of fresh arguments. Nothing is downloaded."""
 
+import inspect
+
 import torch
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
@@ -28,13 +30,15 @@ def llama_decode(device, layers, *, full_width=False, length=256):
     names = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     config = LlamaConfig(num_hidden_layers=layers, **dict(zip(names, sizes, strict=True)))
     model, cache = LlamaForCausalLM(config).to(device).eval(), StaticCache(config=config, max_cache_len=length)
+    # An older transformers has another name for it, and would ignore this one.
+    given = {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
     with torch.no_grad():
-        model(input_ids=torch.ones(1, 4, dtype=torch.long, device=device), cache=cache)
+        model(input_ids=torch.ones(1, 4, dtype=torch.long, device=device), **given)
 
     def decode(token):
         for layer in cache.layers:  # so that any number of calls fits
             layer.cumulative_length.fill_(4)
-        return model(input_ids=token, cache=cache).logits
+        return model(input_ids=token, **given).logits
 
     return decode, lambda: [torch.ones(1, 1, dtype=torch.long, device=device)]
 

@@ -1,5 +1,6 @@
 """The tools that are compared, and how they are timed."""
 
+import importlib.util
 import logging
 import statistics
 import time
@@ -77,6 +78,9 @@ TOOLS = {
     "capture": graphtrack.capture,
     "backend": backend,
 }
+if importlib.util.find_spec("tensordict") is None:
+    del TOOLS["tensordict"]
+    print("tensordict is not installed, so it has no column.\n")
 
 
 def interleaved(calls, **how):

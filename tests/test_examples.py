@@ -26,7 +26,7 @@ def run(monkeypatch, capsys):
 @pytest.fixture(scope="module")
 def tiny_model(tmp_path_factory):
     """A folder with a Llama and a chat tokenizer, as the hub would give them."""
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    transformers, tokenizers = pytest.importorskip("transformers", "5.27"), pytest.importorskip("tokenizers")
     folder = tmp_path_factory.mktemp("model")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(128)}, unk_token="w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()

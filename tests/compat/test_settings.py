@@ -97,9 +97,10 @@ def test_torch_has_no_setting_that_is_neither_guarded_nor_listed():
     known = {*listed, *(name for name, *_ in FLIPPED)}
     setters = {name for name in dir(C) if re.match(r"(_cuda)?_?set|_cuda_tunableop.*enable$", name)}
     # One setter has a precision for each kind of op.
-    owners = {"matmul": torch.backends.cuda.matmul, **vars(type(torch.backends.cudnn))}
-    setters |= {f"fp32_precision:{op}" for op, owner in owners.items() if hasattr(owner, "fp32_precision")}
-    assert {"_set_cudnn_enabled", "fp32_precision:rnn"} <= setters
+    cudnn = torch.backends.cudnn
+    kinds = (op for op in {*dir(type(cudnn)), *dir(cudnn.m)} if op.islower() and not op.startswith("_") and op != "m")
+    setters |= {f"fp32_precision:{op}" for op in kinds if hasattr(getattr(cudnn, op), "fp32_precision")}
+    assert {"_set_cudnn_enabled", "fp32_precision:conv", "fp32_precision:rnn"} <= setters
     assert setters - known == set()
 
 
