@@ -31,11 +31,15 @@ def is_held_in_cpp(storage: torch.UntypedStorage, likely: Iterable[torch.Tensor]
     return not _are_all_holders(storage, [found for found in gc.get_objects() if type(found) in plain])
 
 
+def _is_on(storage: torch.UntypedStorage, tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor) and torch._C._storage_id(tensor) == storage._cdata  # type: ignore[attr-defined]
+
+
 def _are_all_holders(storage: torch.UntypedStorage, tensors: Iterable[torch.Tensor]) -> bool:
     with torch._C.DisableTorchFunction():
-        known = {id(t): t for t in tensors if torch._C._has_storage(t) and torch._C._storage_id(t) == storage._cdata}
+        known = {id(t): t for t in tensors if _is_on(storage, t)}
         bases = [base for tensor in known.values() if (base := base_of(tensor)) is not None]
-        known |= {id(base): base for base in bases if torch._C._storage_id(base) == storage._cdata}
+        known |= {id(base): base for base in bases if _is_on(storage, base)}
         views = collections.Counter(map(id, bases))
         # Python's own object counts as one, for a storage and for a tensor.
         return users_of(storage) == 1 + len(known) and all(t._use_count() == 1 + views[at] for at, t in known.items())

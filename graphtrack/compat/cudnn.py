@@ -21,9 +21,9 @@ def drops_out(rnn_args: tuple[Any, ...]) -> bool:
 
 def dropout_state(device: torch.device) -> int | None:
     """The buffer's address, or None if the generator has been seeded since it was made. It launches nothing."""
-    one = _one(device)
+    one, probe = _one(device), _Probe()
     try:
-        with _Probe() as probe, modes.unrecorded():
+        with probe, modes.unrecorded():
             torch.rnn_tanh(one, one, [one[0], one[0]], False, 1, 0.5, True, False, False)
     except _Seeded:
         # Asking has used up the generator's note that it was seeded. Setting its state writes that again.

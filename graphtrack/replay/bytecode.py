@@ -143,12 +143,50 @@ def mentions_of(code: CodeType) -> Mentions:
     return found
 
 
-def raising_branch(frame: FrameType) -> tuple[bool, type[Exception]] | None:
-    """If `frame` is testing a value only to raise: the truth value that raises, and the exception's type."""
-    instructions = list(_instructions(frame.f_code))
-    at = next((at for at, i in enumerate(instructions) if i.offset == frame.f_lasti), None)
-    if at is None:
+def _global(frame: FrameType, name: str) -> Any:
+    return frame.f_globals.get(name, getattr(builtins, name, None))
+
+
+def _global_call(frame: FrameType) -> tuple[Any, int] | None:
+    """If `frame` is calling a global by its name: that object, and the offset of the call."""
+    found = list(dis.get_instructions(frame.f_code))
+    at = max(at for at, i in enumerate(found) if i.offset <= frame.f_lasti)
+    call = found[at + (found[at].opname == "PRECALL")]
+    if call.opname != "CALL" or (span := call.positions) is None or span.col_offset is None:
         return None
+    # The name begins where the call does, and so would an attribute of it, an item or another call.
+    start = span.lineno, span.col_offset
+    heads = [i for i in found[:at] if i.positions and (i.positions.lineno, i.positions.col_offset) == start]
+    heads = [i for i in heads if i.opname not in _NOISE]
+    return (_global(frame, heads[0].argval), call.offset) if [i.opname for i in heads] == ["LOAD_GLOBAL"] else None
+
+
+def _tester(frame: FrameType) -> tuple[FrameType, int] | None:
+    """The frame that goes on to use the truth value which `frame` is taking, and the position of that use.
+
+    It follows `bool(x)`, also out of a helper that returns it.
+    """
+    instructions = list(_instructions(frame.f_code))
+    if (call := _global_call(frame)) is None:
+        return next(((frame, at) for at, i in enumerate(instructions) if i.offset == frame.f_lasti), None)
+    is_direct = call[0] is bool
+    while is_direct:
+        at = next(at for at, i in enumerate(instructions) if i.offset > call[1])
+        if instructions[at].op != "RETURN_VALUE":
+            return frame, at
+        if frame.f_back is None or (call := _global_call(frame.f_back)) is None:
+            break
+        is_direct, frame = getattr(call[0], "__code__", None) is frame.f_code, frame.f_back
+        instructions = list(_instructions(frame.f_code))
+    return None
+
+
+def raising_branch(reader: FrameType) -> tuple[FrameType, bool, type[Exception]] | None:
+    """If `reader` takes a truth value only to raise: the frame that would, the value that raises, and the error."""
+    if (tester := _tester(reader)) is None:
+        return None
+    frame, at = tester
+    instructions = list(_instructions(frame.f_code))
     at += instructions[at].op == "TO_BOOL"
     jump = instructions[at]
     if not (jump.op.startswith("POP_JUMP") and jump.op.endswith(("_TRUE", "_FALSE"))):
@@ -159,13 +197,13 @@ def raising_branch(frame: FrameType) -> tuple[bool, type[Exception]] | None:
         error: type[Exception] | None = None
         for op, name, offset in branch:
             if op == "RAISE_VARARGS" and not catches(frame.f_code, offset):
-                return truth, error or RuntimeError
+                return frame, truth, error or RuntimeError
             if "JUMP" in op or op.startswith(("RETURN", "RAISE", "FOR_ITER", "YIELD", "STORE_", "POP_TOP")):
                 break
-            if op == "LOAD_ASSERTION_ERROR":
+            if op == "LOAD_ASSERTION_ERROR" or (op == "LOAD_COMMON_CONSTANT" and error is None):
                 error = AssertionError
             elif op == "LOAD_GLOBAL" and error is None:
-                value = frame.f_globals.get(name, getattr(builtins, name, None))
+                value = _global(frame, name)
                 error = value if isinstance(value, type) and issubclass(value, Exception) else None
     return None
 

@@ -157,9 +157,10 @@ def called_by_user() -> bool:
 def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
     """If the host read under way only decides whether to raise: the value that raises, the error, its text,
     and whether the check is the user's own."""
-    frame = _dispatching_frame()
-    if frame is None or (branch := raising_branch(frame)) is None:
+    reader = _dispatching_frame()
+    if reader is None or (branch := raising_branch(reader)) is None:
         return None
+    frame, raises_on, error = branch
     caller = frame.f_back
     while caller is not None and not caller.f_code.co_filename.endswith(_OUTERMOST):
         if not is_library(caller.f_code.co_filename) and catches(caller.f_code, caller.f_lasti):
@@ -169,7 +170,7 @@ def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
     text = f"the check `{check.text}` at {format_site(check)} failed"
     if user is not None and user != check:
         text += f"\n  reached from {format_site(user)}   {user.text}"
-    return branch[0], _check_error(branch[1]), text, not is_library(check.file)
+    return raises_on, _check_error(error), text, not is_library(check.file)
 
 
 def _check_error(original: type[Exception]) -> Any:

@@ -171,6 +171,8 @@ class Machine(RuleBasedStateMachine):
         note("\n".join(sources))
         self.written.update(sources)
         self.worlds = [World(self.device, sources, wrap) for wrap in (lambda function: function, graphtrack.capture)]
+        # A device may report an invalid program late, and then for good, so the CPU tries each step first.
+        self.trials = [World(torch.device("cpu"), sources, lambda function: function)] * (self.device.type != "cpu")
         self.gradients, self.over = gradients, False
         self.changes = [what for what, text in CHANGES.items() if text in "".join(sources)]
         for which in range(3):
@@ -180,7 +182,8 @@ class Machine(RuleBasedStateMachine):
         if self.over:
             return
         try:
-            action(self.worlds[0])
+            for world in (*self.trials, self.worlds[0]):
+                action(world)
         except RuntimeError:  # not a valid program, so what follows says nothing
             self.over = True
         else:

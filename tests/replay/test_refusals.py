@@ -25,7 +25,7 @@ def assign_masked(x):
 
 
 def swap_bytes(x):
-    y = x.int()
+    y = x.cpu().int()  # torch swaps on the host, wherever the bytes are
     y.untyped_storage().byteswap(torch.int32)
     return y
 
@@ -53,7 +53,7 @@ OBSTACLES = {
     "map_": (lambda x: x.cpu().clone().map_(torch.ones(8), max), "on the host"),
     "DLPack": (lambda x: x + float(np.from_dlpack(x.cpu() * 2)[0]), "DLPack|on the host"),
     "torch.save": (lambda x: torch.save(x * 2, io.BytesIO()) or x, "`torch.save`"),
-    "byteswap": (swap_bytes, "`_byteswap`"),
+    "byteswap": (swap_bytes, "`_byteswap`|on the host"),
     "closure": (lambda x: (x + 1, lambda: x)[: 2 if x.dim() else 1], "cannot be built again"),
     "sparse": (lambda x: x.cpu().to_sparse().to_dense(), "dense|on the host"),
 }
@@ -274,6 +274,50 @@ def test_a_check_that_only_raises_is_graphed_and_still_raises(bench):
         assert isinstance(caught.value, graphtrack.GraphtrackError)
         torch.testing.assert_close(wrapper(bench.vector()), score(bench.vector()))
     assert wrapper.stats.eager_calls == 1
+
+
+def is_small(x):
+    return bool((x < 100).all())
+
+
+def passes_on(x):
+    return is_small(x)
+
+
+def checked_by_bool(x):
+    if not bool((x < 100).all()):
+        raise OverflowError
+    return x + 1
+
+
+def checked_by_helpers(x):
+    if passes_on(x):
+        return x + 1
+    raise OverflowError
+
+
+@pytest.mark.parametrize("function", [checked_by_bool, checked_by_helpers])
+def test_a_check_is_followed_through_bool_and_the_helpers_that_return_it(bench, function):
+    wrapper = bench.same(lambda wrap: [*map(wrap(function), [bench.vector(i) for i in CALLS])])
+    with pytest.raises(OverflowError):
+        wrapper(bench.vector(500))
+        torch.cuda.synchronize() if bench.device.type == "cuda" else None
+        wrapper(bench.vector())
+
+
+def checked_by_any(x):
+    if not any(map(is_small, (x * 20, x))):
+        raise OverflowError
+    return x + 1
+
+
+def scaled_by_a_helper(x):
+    return x * is_small(x * 10)
+
+
+@pytest.mark.parametrize("function", [checked_by_any, scaled_by_a_helper])
+def test_a_helpers_truth_value_that_is_used_in_another_way_is_a_host_read(bench, function):
+    bench.same_eagerly(lambda wrap: [*map(wrap(function), [bench.vector(i) for i in CALLS])], "host")
 
 
 def test_a_check_whose_error_is_caught_is_a_host_read(bench):

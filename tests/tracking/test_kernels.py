@@ -10,6 +10,7 @@ from graphtrack.tracking.recorder import Recorder, serial
 
 triton = pytest.importorskip("triton")
 tl = triton.language
+HAS_BLOCKS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 
 @triton.jit
@@ -51,6 +52,11 @@ def by_block(a, b, c):
 
 
 @triton.jit
+def by_descriptor(a, b, c):
+    tl.make_tensor_descriptor(b, [4], [1], [4]).store([0], tl.make_tensor_descriptor(a, [4], [1], [4]).load([0]))
+
+
+@triton.jit
 def by_assembly(a, b, c):
     tl.inline_asm_elementwise("st.global.f32 [$1], $2;", "=r,l,r", [a, tl.load(b)], tl.int32, False, 1)
     tl.store(c, tl.load(a))
@@ -63,7 +69,8 @@ def by_assembly(a, b, c):
         (accumulate, "abc", "ac"),
         (through_scratch, "a", "bc"),
         (take_turns, "a", "bc"),
-        (by_block, "a", "bc"),  # nothing is known of `c`
+        (by_descriptor, "a", "bc"),  # nothing is known of `c`
+        pytest.param(by_block, "a", "bc", marks=pytest.mark.skipif(not HAS_BLOCKS, reason="gone in Triton 3.9")),
         (by_assembly, "b", "ac"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
