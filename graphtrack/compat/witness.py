@@ -16,7 +16,8 @@ import torch
 
 WORD = 8
 MAX_RANK = 5  # a TensorImpl keeps more sizes than this out of line
-_TYPE, _LENGTH, _ITEMS = 8, 16, 24  # in PyObject, PyVarObject, and a list or tuple
+_TYPE, _LENGTH, _ITEMS = 8, 16, 24  # in PyObject, PyVarObject, and a list
+_TUPLE_ITEMS = tuple.__basicsize__  # Python 3.14 keeps a hash before them
 _SET_USED = 24
 
 # All of the address space, in words. Index with `address // WORD - 1`: numpy takes a null base for "allocate".
@@ -60,7 +61,8 @@ class Layout:
             items = _read(at + _ITEMS)
             return [[at + _TYPE, at + _LENGTH, at + _ITEMS, *pointer], [*range(items, items + WORD * len(value), WORD)]]
         if isinstance(value, tuple):
-            return [[at + _TYPE, at + _LENGTH, *range(at + _ITEMS, at + _ITEMS + WORD * len(value), WORD), *pointer]]
+            items = at + _TUPLE_ITEMS
+            return [[at + _TYPE, at + _LENGTH, *range(items, items + WORD * len(value), WORD), *pointer]]
         if isinstance(value, set):  # an empty one: what it holds is not watched
             return [[at + _TYPE, at + _SET_USED]]
         cls = type(value)
@@ -77,7 +79,7 @@ def can_watch(tensor: torch.Tensor) -> bool:
 
 def items_of(items: tuple[Any, ...]) -> bytes:
     """The addresses in a tuple."""
-    first = (id(items) + _ITEMS) // WORD - 1
+    first = (id(items) + _TUPLE_ITEMS) // WORD - 1
     return MEMORY[first : first + len(items)].tobytes()
 
 
