@@ -24,6 +24,12 @@ def backend_of(group: Any, device: torch.device) -> str:
     return str(group._get_backend(device).name())
 
 
+def works_on_threads(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> bool:
+    """Whether `op` hands its work to gloo's threads, which inherit the dispatch modes and cannot run them."""
+    group = group_of(op, args, kwargs) if op.namespace == "c10d" else None
+    return group is not None and "nccl" not in backend_of(group, device)
+
+
 def uses_nccl() -> bool:
     return dist.is_available() and any("nccl" in c for c in dist.distributed_c10d._world.pg_backend_config.values())
 

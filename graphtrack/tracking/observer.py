@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat import dispatch, launches
+from graphtrack.compat import dispatch, distributed, launches
 from graphtrack.liveness.records import Op, Origin, Site, Storage
 from graphtrack.tracking import kernels, operators, oplog, sites
 from graphtrack.tracking.operators import tensors_in
@@ -101,7 +101,9 @@ class Interceptor(launches.Listener):
         # Going straight to the kernel would cheat any mode below this one of the operator.
         others = [mode for mode in dispatch.modes() if not getattr(mode, "passive", False)]
         op, device_type = call.function, _device_type(call.args, call.kwargs) if tensors_in(call.args) else None
-        if not others and device_type and dispatch.has_kernel(op, device_type):
+        if others or not device_type or not dispatch.has_kernel(op, device_type):
+            return
+        if not distributed.works_on_threads(op, call.args, call.kwargs, torch.device(device_type)):
             call.function = lambda *args, **kwargs: self._inside(dispatch.call_kernel, op, device_type, args, kwargs)
 
     def on_launch(self, launch: launches.Launch) -> Any:

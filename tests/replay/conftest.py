@@ -89,9 +89,9 @@ def room_for():
 @pytest.fixture
 def fake_group():
     """This process as the first of two ranks, whose collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    import torch.testing._internal.distributed.fake_pg  # registers the backend
 
-    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=torch.distributed.HashStore())
     yield torch.distributed.group.WORLD
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
