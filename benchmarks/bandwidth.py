@@ -27,6 +27,8 @@ LAYOUTS = ("dense", "sliced", "transposed")
 PIECES = 4
 # Several times any GPU's L2 cache. Writing it also keeps the device busy while the host queues the copy.
 FLUSH_NBYTES = 256 << 20
+# Lanes, tile and warps, with 2 to 8 accesses for each thread.
+SWEEP = [(32 * warps * each, tile, warps) for warps in (2, 4, 8) for each in (2, 4, 8) for tile in (32, 64)]
 
 
 def run(device: torch.device, quick: bool) -> list[Table]:
@@ -68,7 +70,7 @@ def _sweep(device: torch.device, nbytes: int, quick: bool) -> Table:
         f"Block sizes on {_name(device)}, GB/s for {format_nbytes(nbytes)}", ["lanes", "tile", "warps", *LAYOUTS]
     )
     table.caption = "The first row is the default."
-    others = [(1024, 64, 8)] if quick else itertools.product((256, 512, 1024, 2048), (32, 64), (4, 8))
+    others = [(1024, 64, 8)] if quick else SWEEP
     tunings = list(dict.fromkeys([Tuning(), *itertools.starmap(Tuning, others)]))
     columns = []
     for layout in LAYOUTS:

@@ -32,7 +32,7 @@ class Stage:
 
 def stages(folder: Path, workers: str, quick: bool) -> dict[str, Stage]:
     def tests(*selection: str) -> Stage:
-        return Stage([["-m", "pytest", "-q", "-rfE", "--tb=short", "--dist=worksteal", "-n", workers, *selection]])
+        return Stage([["-m", "pytest", "-q", "-rsfE", "--tb=short", "--dist=worksteal", "-n", workers, *selection]])
 
     def table(part: str) -> Stage:
         return Stage([["-m", "benchmarks", "--markdown", part, *["--quick"] * quick]], is_table=True)
@@ -142,4 +142,5 @@ def main(names: tuple[str, ...], folder: Path, workers: str, limit: int, quick: 
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stage under way is stopped too
     main()

@@ -21,10 +21,10 @@ def drops_out(rnn_args: tuple[Any, ...]) -> bool:
 
 def dropout_state(device: torch.device) -> int | None:
     """The buffer's address, or None if the generator has been seeded since it was made. It launches nothing."""
-    one, probe = _one(device), _Probe()
+    (one, weights), probe = _operands(device), _Probe()
     try:
         with probe, modes.unrecorded():
-            torch.rnn_tanh(one, one, [one[0], one[0]], False, 1, 0.5, True, False, False)
+            torch.rnn_tanh(one, one, weights, False, 1, 0.5, True, False, False)
     except _Seeded:
         # Asking has used up the generator's note that it was seeded. Setting its state writes that again.
         generator = torch.cuda.default_generators[device.index]
@@ -33,9 +33,11 @@ def dropout_state(device: torch.device) -> int | None:
 
 
 @functools.cache
-def _one(device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.empty(1, 1, 1, dtype=torch.float32, device=device)
+def _operands(device: torch.device) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """An input, and weights that are laid out as cuDNN wants them. Making them draws no random number."""
+    with modes.unrecorded():
+        rnn = torch.nn.RNN(1, 1, bias=False, dtype=torch.float32, device="meta").to_empty(device=device)
+        return torch.empty(1, 1, 1, dtype=torch.float32, device=device), [w.detach() for w in rnn.parameters()]
 
 
 class _Seeded(Exception):
@@ -51,5 +53,5 @@ class _Probe(dispatch.Mode):
             raise _Seeded
         if op is aten._cudnn_rnn.default:
             self.address = args[_STATE].data_ptr()
-            return (args[0],) * 5
+            return tuple(args[0].new_empty(0) for _ in range(5))
         return op(*args, **(kwargs or {}))

@@ -17,6 +17,7 @@ N = 128
 
 @pytest.fixture(autouse=True)
 def tracker():
+    torch.cuda.current_blas_handle()  # these programs do not warm up, and cuBLAS cannot start inside a capture
     with graphtrack.track() as tracker:
         yield tracker
     assert not tracker.hazards
