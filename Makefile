@@ -16,6 +16,7 @@ STAGES ?=
 # graphtrack calls private parts of torch, and is tested up to this release.
 TESTED := torch<2.17
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
 
 .PHONY: demo test lint gpu FORCE
 
@@ -23,7 +24,7 @@ demo: $(VENV)/installed-html
 	$(RUN) $(BIN)/graphtrack demo
 
 test: $(VENV)/installed-test
-	OMP_NUM_THREADS=1 $(RUN) $(BIN)/pytest -n $(WORKERS) $(TESTS)
+	OMP_NUM_THREADS=1 $(RUN) $(BIN)/pytest -n $(WORKERS) --dist=worksteal $(TESTS)
 
 lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -46,7 +47,7 @@ gpu:
 # Each is named after the extra that it installs.
 $(VENV)/installed-%: pyproject.toml $(VENV)/pins.txt
 	@echo "Installing graphtrack[$*] into $(VENV). With torch, that can take a few minutes."
-	$(BIN)/python -m pip install --quiet --constraint $(VENV)/pins.txt --editable '.[$*]'
+	$(INSTALL) --constraint $(VENV)/pins.txt --editable '.[$*]'
 	@touch $@
 
 # Rewritten only when it changes, so that new pins install again and the same ones do not.

@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { torch: newest, python: "3.13", pins: "" }
+          - { torch: newest, python: "3.14", pins: "" }
           - { torch: oldest, python: "3.11", pins: "torch==2.11.0 torchvision==0.26.0" }
     env:
       PINS: ${{ matrix.pins }}
