@@ -55,6 +55,7 @@ def _new_accumulator(leaf: torch.Tensor) -> Iterator[None]:
         yield
     finally:
         _exchange(leaf, twin)
+        leaf.requires_grad_(twin.requires_grad)  # a change that the call made has to show
 
 
 def _exchange(leaf: torch.Tensor, twin: torch.Tensor) -> None:

@@ -20,26 +20,28 @@ def is_shared(storage: torch.UntypedStorage) -> bool:
     return storage.is_shared() if storage.device.type == "cpu" else not torch._C._has_Standard_Deleter(storage._cdata)
 
 
-def is_held_in_cpp(storage: torch.UntypedStorage, likely: Iterable[torch.Tensor]) -> bool:
-    """Whether anything but Python's tensors holds the storage, as a DLPack export does.
+def is_held_in_cpp(storages: Iterable[torch.UntypedStorage], likely: Iterable[torch.Tensor]) -> bool:
+    """Whether anything but Python's tensors holds one of the storages, as a DLPack export does.
 
-    If there are more of those than the `likely` ones, all objects are searched, which takes a tenth of a second.
+    If they have more tensors than the `likely` ones, all objects are searched, which takes a tenth of a second.
     """
-    if _are_all_holders(storage, likely):
-        return False
+    unexplained = _unexplained(list(storages), likely)
     plain = torch.Tensor, torch.nn.Parameter
-    return not _are_all_holders(storage, [found for found in gc.get_objects() if type(found) in plain])
+    return bool(unexplained and _unexplained(unexplained, [each for each in gc.get_objects() if type(each) in plain]))
 
 
-def _is_on(storage: torch.UntypedStorage, tensor: torch.Tensor) -> bool:
-    return torch._C._has_storage(tensor) and torch._C._storage_id(tensor) == storage._cdata  # type: ignore[attr-defined]
-
-
-def _are_all_holders(storage: torch.UntypedStorage, tensors: Iterable[torch.Tensor]) -> bool:
+def _unexplained(storages: list[torch.UntypedStorage], tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
+    """The storages whose counts of references, or whose tensors' counts, are more than `tensors` account for."""
     with torch._C.DisableTorchFunction():
-        known = {id(t): t for t in tensors if _is_on(storage, t)}
+        known = {id(tensor): tensor for tensor in tensors}
         bases = [base for tensor in known.values() if (base := base_of(tensor)) is not None]
-        known |= {id(base): base for base in bases if _is_on(storage, base)}
-        views = collections.Counter(map(id, bases))
-        # Python's own object counts as one, for a storage and for a tensor.
-        return users_of(storage) == 1 + len(known) and all(t._use_count() == 1 + views[at] for at, t in known.items())
+        views, on = collections.Counter(map(id, bases)), collections.defaultdict(list)
+        for tensor in filter(torch._C._has_storage, (known | {id(base): base for base in bases}).values()):
+            on[torch._C._storage_id(tensor)].append(tensor)  # type: ignore[attr-defined]
+    # Python's own object counts as one, for a storage and for a tensor.
+    return [
+        storage
+        for storage in storages
+        if users_of(storage) != 1 + len(on[storage._cdata])
+        or any(tensor._use_count() != 1 + views[id(tensor)] for tensor in on[storage._cdata])
+    ]

@@ -26,7 +26,8 @@ def may_use_workspace(op: Any) -> bool:
         return False
     if not is_aten(op):
         return True
-    name = op._opname.removeprefix("new_")
+    if "mm" in (name := op._opname.removeprefix("new_")).split("_"):
+        return True
     for suffix in ("_", "_like", "_data", "_backward"):
         name = name.removesuffix(suffix)
     return _TAGS.isdisjoint(op.tags) and name not in _NAMES and not name.startswith(_PREFIXES)

@@ -1,7 +1,6 @@
 """Turns a finished capture into a `Graph`: one generated function that guards, replays and makes the effects."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from torch import UntypedStorage
 
 from graphtrack.compat import autograd, cudnn, distributed
 from graphtrack.liveness import records
-from graphtrack.memory import TensorMeta
+from graphtrack.memory import TensorMeta, deferred
 from graphtrack.memory.collector import uncollected
 from graphtrack.replay import backward, berths, collectives, launching, leases
 from graphtrack.replay.capturing import Job, Take, prepare, record
@@ -49,7 +48,8 @@ def capture_graph(job: Job) -> Captured:
     except (Obstacle, torch.OutOfMemoryError) as error:
         if (isinstance(error, Obstacle) and not error.out_of_memory) or not distributed.uses_nccl():
             raise
-    torch.cuda.empty_cache()  # it was put off for NCCL's sake, and torch does not empty it inside a capture
+    with deferred.beside_captures():
+        torch.cuda.empty_cache()  # it was put off for NCCL's sake, and torch does not empty it inside a capture
     return _capture_graph(job)
 
 
@@ -85,7 +85,7 @@ def refusal(snapshot: Snapshot, obstacle: Obstacle) -> Graph:
 class _Assembly:
     def __init__(self, take: Take) -> None:
         self.take, self.job, self.lessons = take, take.job, take.job.lessons
-        self.graph = Graph(recorder=take.recorder, need=take.need, groups=frozenset(take.observer.groups))
+        self.graph = Graph(recorder=take.recorder, need=take.need)
         self.snapshot = self._widest_snapshot()
         self.read = Reader(Source("args, kwargs", MISS), self.snapshot)
         self.leaves: dict[int, Slot] = {}  # by the `id` of their stand-ins
@@ -285,7 +285,8 @@ class _Assembly:
             if saved.tensor is not None and saved.window is not None and saved.window.storage == buffer.storage
         }
         residence.is_compiled, residence.recycling = take.observer.ran_compiled, recycling
-        graphed = functools.partial(self.job.graph_backward, weakref.ref(self.graph))
+        on_collectives = collectives.joining_later(self.graph, take.cuda, self.lessons.backward_groups)
+        graphed = functools.partial(self.job.graph_backward, on_collectives)
         backwards = [backward.Backward(part, residence, graphed) for part in parts]
         attach = self.read.source.constant(backward.attacher(residence, backwards))
         triples = []
@@ -317,7 +318,7 @@ class _Assembly:
             segments = pool_segments(take.pool.cuda.handle)
             take.recorder.add_pool(records.Pool(take.pool.id, str(take.pool.device), segments))
         if take.cuda is not None:
-            collectives.end_with_groups(graph, take.cuda)
+            collectives.join_groups(graph, take.cuda, self.job.warmup.groups | take.observer.groups)
         take.pool.graphs.add(graph)
 
     def _moor(self, uses: Uses) -> set[int]:

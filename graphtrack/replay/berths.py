@@ -33,14 +33,10 @@ class Berth:
         self.storage, self.tensors = storage, tensors
         setattr(storage, _BERTH, weakref.ref(self))
 
-    def accepts(self, storage: UntypedStorage, tensors: Sequence[Tensor]) -> bool:
-        if storage is self.storage:
-            return True
+    def accepts(self, storage: UntypedStorage) -> bool:
         # One that had a berth and is back is in use beside the other, and is better off with a graph of its own.
         is_new = not hasattr(storage, _BERTH) and can_move(storage) and can_move(self.storage)
-        if not is_new or storage.nbytes() != self.storage.nbytes():
-            return False
-        return not is_held_in_cpp(storage, tensors) and not is_held_in_cpp(self.storage, self.tensors)
+        return storage is self.storage or (is_new and storage.nbytes() == self.storage.nbytes())
 
     def take(self, storage: UntypedStorage, tensors: Sequence[Tensor]) -> None:
         if storage is not (old := self.storage):
@@ -81,9 +77,12 @@ def _moor(berths: list[Berth], tensors: Sequence[Tensor]) -> bool:
     pairs = {(berth, tensor.untyped_storage()) for berth, tensor in zip(berths, tensors, strict=True)}
     one_to_one = len(pairs) == len({berth for berth, _ in pairs}) == len({storage for _, storage in pairs})
     with LOCK:
-        if not one_to_one or not all(berth.accepts(storage, tensors) for berth, storage in pairs):
+        if not one_to_one or not all(berth.accepts(storage) for berth, storage in pairs):
             return False
         moving = [(berth, storage) for berth, storage in pairs if berth.storage is not storage]
+        known = [*tensors, *(tensor for berth, _ in moving for tensor in berth.tensors)]
+        if is_held_in_cpp((each for berth, storage in moving for each in (berth.storage, storage)), known):
+            return False
         for berth, storage in moving:
             if storage.device.type == "cuda":
                 streams_of(storage.device).follow()

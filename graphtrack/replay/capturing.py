@@ -140,7 +140,7 @@ def prepare(job: Job) -> Take:
     lessons, snapshot, device = job.lessons, job.snapshot, job.warmup.device
     if job.warmup.obstacle is not None:
         raise job.warmup.obstacle.bare()
-    _check_device(lessons, device)
+    _check_device(job.warmup)
     _check_names(lessons, snapshot)
     padded = dict(zip(snapshot.padded(job.padding), job.padding.fills.values(), strict=True)) if job.padding else {}
     planned = [s for s in snapshot.of_kind(Kind.TENSOR, Kind.ARRAY) if s in padded or lessons.is_planned(s)]
@@ -157,12 +157,13 @@ def prepare(job: Job) -> Take:
     return Take(job, pool, need, staging, padded, Journal(snapshot), Recorder())
 
 
-def _check_device(lessons: Lessons, device: torch.device) -> None:
+def _check_device(warmup: Warmup) -> None:
+    device = warmup.device
     if device.type == "cuda" and (allocator := torch.cuda.get_allocator_backend()) != "native":
         cause = f"torch's CUDA allocator is `{allocator}`, which does not show what is in a graph's pool"
         remedy = "Use the native one: take `backend:` out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF."
         raise Obstacle(cause, remedy if allocator == "cudaMallocAsync" else "Use the native one.")
-    if lessons.rnn_dropout and device.type == "cuda" and cudnn.dropout_state(device) is None:
+    if warmup.rnn_dropout and cudnn.dropout_state(device) is None:
         cause = "the generator was seeded since its last call, and cuDNN seeds an RNN's dropout on the host"
         raise Obstacle(cause, "Seed it once, before the first call.", retry=True)
 

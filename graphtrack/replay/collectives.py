@@ -5,7 +5,7 @@ Until then they never give way to another graph. See `Graph.give_way`.
 
 import atexit
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphtrack.compat import distributed
@@ -19,13 +19,26 @@ _users: dict[str, weakref.WeakKeyDictionary[CudaGraph, weakref.ref[Graph]]] = {}
 _aborted: list[CudaGraph] = []
 
 
-def end_with_groups(graph: Graph, cuda: CudaGraph) -> None:
-    for name in graph.groups:
+def join_groups(graph: Graph, cuda: CudaGraph, groups: Iterable[str]) -> None:
+    for name in groups:
+        graph.groups |= {name}
         _aborted.clear()
         if name not in _users:
             _users[name] = weakref.WeakKeyDictionary()
             _HOOKS.acquire()
         _users[name][cuda] = weakref.ref(graph)
+
+
+def joining_later(graph: Graph, cuda: CudaGraph | None, expected: set[str]) -> Callable[[set[str]], None]:
+    """For a forward, whose backward dies with it. What is called with the groups also adds them to `expected`."""
+    references = weakref.ref(graph), cuda and weakref.ref(cuda)
+
+    def join(groups: set[str]) -> None:
+        expected.update(groups)
+        if references[1] and (graph := references[0]()) and (cuda := references[1]()):
+            join_groups(graph, cuda, groups)
+
+    return join
 
 
 def _end_graphs(name: str, *, wait: bool) -> None:

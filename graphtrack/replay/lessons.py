@@ -42,8 +42,7 @@ class Lessons:
     valued: set[str] = field(default_factory=set)  # paths of arrays and CPU tensors whose values get baked in
     differentiable: bool = False  # it leaves tensors with a history in places other than its result
     exact_strides: bool = False
-    has_collectives: bool = False
-    rnn_dropout: bool = False  # cuDNN's
+    backward_groups: set[str] = field(default_factory=set)  # the process groups that its backwards have used
     workspaces: int = 0  # how many private streams need one of cuBLAS's
 
     def snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
@@ -60,9 +59,7 @@ class Lessons:
         if slot.path in self.loose or not slot.argument:
             return slot.path in self.loose
         is_weight = isinstance(value, torch.nn.Parameter) or modules.is_static_to_dynamo(value)
-        # Whether an argument stays put is up to each rank's allocator, and all ranks have to capture alike.
-        is_large = value.nbytes >= LARGE_NBYTES and not self.has_collectives
-        return not (is_weight or is_large or self.is_cache(slot))
+        return not (is_weight or value.nbytes >= LARGE_NBYTES or self.is_cache(slot))
 
     def is_cache(self, slot: Slot) -> bool:
         """Whether `slot` is a tensor inside an object that was passed in, and the call writes it in place."""
@@ -72,10 +69,8 @@ class Lessons:
 
     def learn_from(self, observer: Watcher, device: torch.device) -> None:
         profile = observer.profile
-        self.rnn_dropout = self.rnn_dropout or observer.rnn_dropout
-        self.has_collectives = self.has_collectives or bool(observer.groups)
-        if self.subject.forward is not None and (forward := self.subject.forward()) is not None:
-            forward.groups |= observer.groups
+        if observer.groups and self.subject.on_collectives is not None:
+            self.subject.on_collectives(observer.groups)
         if device.type == "cuda":
             self.workspaces = max(self.workspaces, observer.workspaces.count(device), "extension" in profile.seen)
         self.names.runs_backward = self.names.runs_backward or "backward" in profile.seen
@@ -93,7 +88,8 @@ class Warmup:
     has_checks: bool
     runs_backward: bool
     differentiable: bool
-    groups: frozenset[str]
+    groups: frozenset[str]  # of its collectives, and those expected of its backward
+    rnn_dropout: bool  # cuDNN's
     threads: set[int]  # cuDNN and its like keep their handles and plans for each thread
     obstacle: Obstacle | None = None  # known in advance, perhaps only once its outputs have been differentiated
     outputs_are_hooked: bool = False
@@ -121,6 +117,7 @@ def warm_up(lessons: Lessons, before: Snapshot) -> tuple[Any, Warmup, WarmupObse
     has_history = any(t.grad_fn is not None for t in new) or (lessons.differentiable and torch.is_grad_enabled())
     arguments = (slot.value.device for slot in before.of_kind(Kind.TENSOR) if slot.argument and slot.value.is_cuda)
     device = observer.device if observer.device.type == "cuda" else next(arguments, observer.device)
+    differentiable = "backward" not in profile.seen and has_history
     warmup = Warmup(
         device=device,
         generators=observer.generators,
@@ -128,8 +125,9 @@ def warm_up(lessons: Lessons, before: Snapshot) -> tuple[Any, Warmup, WarmupObse
         seed_nbytes=seed_nbytes(_lifetimes(recorder, str(observer.device))) if observer.device.type == "cuda" else 0,
         has_checks=observer.reads_on_host,
         runs_backward="backward" in profile.seen,
-        differentiable="backward" not in profile.seen and has_history,
-        groups=frozenset(observer.groups),
+        differentiable=differentiable,
+        groups=frozenset(observer.groups | lessons.backward_groups if differentiable else observer.groups),
+        rnn_dropout=observer.rnn_dropout,
         threads={threading.get_ident()},
     )
     if len(observer.devices) > 1:

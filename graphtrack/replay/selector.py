@@ -274,8 +274,8 @@ class Selector:
         family.graphs.insert(0, graph)
         self._graphs = {known: None for known in (*self._graphs, graph) if known.ended is None}
         peers = [known for known in self._graphs if known.groups == graph.groups]  # the same ranks have these
-        if len(peers) > self.options.max_graphs:
-            peers[0].end(f"it was the least recently used of {self.options.max_graphs} graphs")
+        for oldest in peers[: -self.options.max_graphs]:
+            oldest.end(f"it was the least recently used of {self.options.max_graphs} graphs")
             shrink_pools()
 
     def _forget_ended(self, family: Family) -> None:

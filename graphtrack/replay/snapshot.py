@@ -10,7 +10,6 @@ from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.slots import Kind, Slot
 
 if TYPE_CHECKING:
-    from graphtrack.replay.graph import Graph
     from graphtrack.replay.saving import Recycling
 
 
@@ -75,7 +74,7 @@ class Subject:
     roots: tuple[Any, ...] = ()  # classes and dicts that it reaches by no path that a walk can follow
     has_state: bool = True  # False where Dynamo's guards already cover all but the arguments
     recycling: "Recycling | None" = None  # of a backward that may reuse its forward's pool
-    forward: "Callable[[], Graph | None] | None" = None  # of a backward: a weak reference to its forward
+    on_collectives: Callable[[set[str]], None] | None = None  # of a backward: tells its forward of their groups
 
     def parameter(self, position: int) -> str:
         return self.parameters[position] if position < len(self.parameters) else f"args[{position}]"

@@ -20,7 +20,7 @@ from graphtrack.compat.modes import dispatch_depth, saved_tensor_hooks
 from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
-from graphtrack.replay.graph import Graph, Meta
+from graphtrack.replay.graph import Meta
 from graphtrack.replay.guards import MISS
 from graphtrack.replay.history import Stats
 from graphtrack.replay.obstacle import Obstacle
@@ -204,8 +204,8 @@ def _lookup(module: Any, name: str) -> Any:
 
 
 def _graph_backward(
-    name: str, strict: bool, forward: weakref.ref[Graph], function: Callable[..., Any], roots: tuple[Any, ...],
-    recycling: Recycling | None,
+    name: str, strict: bool, on_collectives: Callable[[set[str]], None], function: Callable[..., Any],
+    roots: tuple[Any, ...], recycling: Recycling | None,
 ) -> Graphed:  # fmt: skip
-    subject = Subject(function, f"{name}.backward", (), roots=roots, recycling=recycling, forward=forward)
+    subject = Subject(function, f"{name}.backward", (), roots=roots, recycling=recycling, on_collectives=on_collectives)
     return Graphed(subject, Options(strict=strict, max_graphs=8))

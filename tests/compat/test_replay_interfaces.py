@@ -127,13 +127,13 @@ def test_views_follow_an_exchange_of_addresses(device):
 def test_an_export_holds_a_storage_in_cpp_and_a_view_does_not(device):
     tensor = torch.zeros(4, device=device)
     storage, views = tensor.untyped_storage(), [tensor[1:], tensor.detach()]
-    assert not berths.is_held_in_cpp(storage, [tensor])
+    assert not berths.is_held_in_cpp([storage], [tensor])
     for export in (torch.from_dlpack, torch.utils.dlpack.to_dlpack):
         for source in (tensor, *views):
             exported = export(source)
-            assert berths.is_held_in_cpp(storage, [tensor])
+            assert berths.is_held_in_cpp([storage], [tensor])
             del exported
-    assert not berths.is_held_in_cpp(storage, [])
+    assert not berths.is_held_in_cpp([storage], [])
 
 
 def test_a_storage_that_was_sent_to_another_process_is_shared(device):

@@ -74,6 +74,9 @@ def test_an_rnns_dropout_follows_the_seed(like_eager, gradients, calls):
                     seen.append(forward(x))
                 if gradients:
                     seen.append(torch.autograd.grad(seen[-1].sum(), lstm.weight_ih_l0))
-        return seen
+        torch.manual_seed(2)
+        lstm.eval()  # now nothing takes up the seed
+        with torch.no_grad():
+            return seen, [forward(x) for _ in range(4)]
 
     like_eager(program, tolerance=1e-3)

@@ -37,6 +37,25 @@ def test_a_whole_step_runs_the_hooks_of_a_held_accumulator_and_leaves_them_in_pl
     bench.same(program)
 
 
+def test_a_step_that_freezes_a_leaf_with_a_held_accumulator_is_refused(bench):
+    def program(wrap):
+        weight, seen = bench.vector(), []
+
+        @wrap
+        def step(x):
+            weight.grad = None
+            (loss := (weight * x).sum()).backward()
+            weight.requires_grad_(False)
+            return loss
+
+        for i in STEPS:
+            weight.requires_grad_()
+            seen += step(bench.vector(i)), weight.requires_grad
+        return seen
+
+    bench.same_eagerly(program, "requires_grad")
+
+
 def _data_parallel(bench):
     def halve(state, bucket):
         future = torch.futures.Future()

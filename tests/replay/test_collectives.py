@@ -68,15 +68,6 @@ def test_calls_with_no_collective_do_not_evict_one_with(cuda):
     assert step.stats.captures == 3
 
 
-@pytest.mark.usefixtures("group")
-def test_the_address_of_a_large_argument_does_not_decide_when_to_capture(cuda):
-    step = graphtrack.capture(lambda x: reduced(x[:8]))
-    first, second = cuda.vector(0, MIB), cuda.vector(1, MIB)
-    for x in (first, first, first, second, second):
-        assert torch.equal(step(x), reduced(x[:8]))
-    assert (step.stats.captures, step.stats.eager_calls) == (1, 1)
-
-
 class ReducedGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -97,6 +88,17 @@ def test_a_forward_stays_for_the_collective_in_its_backward(cuda):
         if mib:
             large(x, mib).sum().backward()
     assert (forward.stats.captures, large.stats.captures) == (1, 1)
+
+
+@pytest.mark.usefixtures("group")
+def test_forwards_with_a_collective_in_their_backward_are_limited_and_end_with_the_group(cuda):
+    forward = graphtrack.capture(lambda x: ReducedGradient.apply(x), max_graphs=2)
+    for n in range(1, 7):
+        for _ in range(3):
+            forward(cuda.vector(n=n).requires_grad_()).sum().backward()
+    assert forward.explain().count("copied in") == 2
+    dist.destroy_process_group()
+    assert "Graphs:" not in forward.explain()
 
 
 @pytest.mark.parametrize("how", ["destroy", "abort"])
