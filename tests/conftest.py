@@ -1,14 +1,16 @@
+import gc
 import re
 
 import pytest
 import torch
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-# A test may depend on torch's version unless it is one of these, which are of graphtrack's own logic, or repeat
-# many times over what other tests do once.
-UNVERSIONED = re.compile(
-    r"tests/(liveness/|report/|test_docs|test_packaging|replay/test_differential.*(switched_off|cpu)"
-    r"|replay/test_faults.*ctrl_c|replay/test_memory.*(long_run|ten_thousand)|triton_kernels/test_copies.*4_gib)"
+# The tests that rest on what differs between releases of torch or Triton: private calls, the allocator, autograd.
+VERSIONED = re.compile(
+    r"tests/(compat/|gpu/|memory/test_deleters|triton_kernels/test_(compilation|plan)"
+    r"|tracking/test_(hazards|kernels|legal|observer|routine)"
+    r"|replay/test_(accumulators|arguments|backward|collectives|effects|layers|refusals|storages)"
+    r"|replay/test_backend.py::(?!test_a_second_process)|replay/test_memory.py::(?!test_a_long_run|test_ten_thousand))"
 )
 
 
@@ -18,10 +20,18 @@ def device(request):
     return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Tests of memory collect all the time, and each pass over the imported libraries takes half a second."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if not UNVERSIONED.match(item.nodeid):
+        if VERSIONED.match(item.nodeid):
             item.add_marker("versioned")
 
 
