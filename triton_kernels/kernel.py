@@ -171,4 +171,6 @@ def compile_kernel(capability: int, slots: int, tiled: bool, tuning: Tuning) -> 
     source = ASTSource(graphtrack_copy, signature | dict.fromkeys(constants, "constexpr"), constants)
     # There is no floating point here, and Triton 3.9 warns unless it is told whether to fuse any.
     options = {"num_warps": tuning.warps, "enable_fp_fusion": False}
+    if capability >= 90 and tuning == Tuning() and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+        options["maxnreg"] = 64  # left alone, its ptxas aims at 56 and spills
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
