@@ -88,7 +88,7 @@ def refusal(path, **options):
         (b'{"traceEvents": []}', "not a graphtrack dump"),
         (b"<!DOCTYPE html>", "not a graphtrack dump"),
         (pickle.dumps({"segments": []}), "pickle"),
-        (b'{"a":' * 100_000, "nests too deeply"),
+        (b'{"a":' * 2_000_000, "nests too deeply"),  # Python 3.14 goes as deep as the stack allows
         (b'{"format": "graphtrack", "version": 2, "storages": "all new"}', "version 2.*upgrade"),
         (b'{"format": "graphtrack", "version": "1"}', "version"),
         (b'{"format": "graphtrack", "version": 1}', "missing required field"),
