@@ -19,6 +19,11 @@ def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any | No
     return dist.ProcessGroup.unbox(group) if isinstance(group, torch.ScriptObject) else group
 
 
+def name_of(group: Any) -> str:
+    """Also of one that was built by hand, whose `group_name` is empty or raises."""
+    return str(dist.distributed_c10d._world.pg_names.get(group, f"unnamed {id(group)}"))
+
+
 def backend_of(group: Any, device: torch.device) -> str:
     """A group has one for each type of device. After a plain `init_process_group()`, `get_backend` names neither."""
     return str(group._get_backend(device).name())

@@ -285,7 +285,7 @@ class _Assembly:
             if saved.tensor is not None and saved.window is not None and saved.window.storage == buffer.storage
         }
         residence.is_compiled, residence.recycling = take.observer.ran_compiled, recycling
-        on_collectives = collectives.joining_later(self.graph, take.cuda, self.lessons.backward_groups)
+        on_collectives = take.cuda and collectives.joining_later(self.graph, take.cuda, self.lessons.backward_groups)
         graphed = functools.partial(self.job.graph_backward, on_collectives)
         backwards = [backward.Backward(part, residence, graphed) for part in parts]
         attach = self.read.source.constant(backward.attacher(residence, backwards))

@@ -29,13 +29,13 @@ def join_groups(graph: Graph, cuda: CudaGraph, groups: Iterable[str]) -> None:
         _users[name][cuda] = weakref.ref(graph)
 
 
-def joining_later(graph: Graph, cuda: CudaGraph | None, expected: set[str]) -> Callable[[set[str]], None]:
+def joining_later(graph: Graph, cuda: CudaGraph, expected: set[str]) -> Callable[[set[str]], None]:
     """For a forward, whose backward dies with it. What is called with the groups also adds them to `expected`."""
-    references = weakref.ref(graph), cuda and weakref.ref(cuda)
+    forward, launched = weakref.ref(graph), weakref.ref(cuda)
 
     def join(groups: set[str]) -> None:
         expected.update(groups)
-        if references[1] and (graph := references[0]()) and (cuda := references[1]()):
+        if (graph := forward()) and (cuda := launched()):
             join_groups(graph, cuda, groups)
 
     return join
@@ -57,12 +57,12 @@ def _end_graphs(name: str, *, wait: bool) -> None:
 
 def _shutdown(shutdown: Callable[..., Any], group: Any) -> Any:
     with LOCK:
-        _end_graphs(group.group_name, wait=True)
+        _end_graphs(distributed.name_of(group), wait=True)
     return shutdown(group)
 
 
 def _abort(abort: Callable[..., Any], group: Any) -> Any:
-    _end_graphs(group.group_name, wait=False)  # with no lock: the thread that hangs may hold it
+    _end_graphs(distributed.name_of(group), wait=False)  # with no lock: the thread that hangs may hold it
     return abort(group)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat import cudnn, operators
+from graphtrack.compat import cudnn, distributed, operators
 from graphtrack.compat.dispatch import call_kernel, modes
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
 from graphtrack.liveness.records import Site
@@ -43,7 +43,7 @@ class Watcher(RoutineObserver):
 
     def note(self, call: Call) -> None:
         if (group := rules.group_of(call)) is not None:
-            self.groups.add(group.group_name)
+            self.groups.add(distributed.name_of(group))
         self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))
         if call.writes:
             self.written.update(serial(storage) for storage in map(storage_of, call.writes) if storage is not None)

@@ -204,7 +204,7 @@ def _lookup(module: Any, name: str) -> Any:
 
 
 def _graph_backward(
-    name: str, strict: bool, on_collectives: Callable[[set[str]], None], function: Callable[..., Any],
+    name: str, strict: bool, on_collectives: Callable[[set[str]], None] | None, function: Callable[..., Any],
     roots: tuple[Any, ...], recycling: Recycling | None,
 ) -> Graphed:  # fmt: skip
     subject = Subject(function, f"{name}.backward", (), roots=roots, recycling=recycling, on_collectives=on_collectives)

@@ -154,3 +154,5 @@ def test_a_functional_collective_names_its_group(fake_group):
     assert distributed.group_of(collectives.all_reduce.default, (None, "sum", name), {}) is fake_group
     assert distributed.group_of(collectives.wait_tensor.default, (None,), {}) is None
     assert not distributed.uses_nccl()
+    by_hand = [dist.ProcessGroup(dist.HashStore(), 0, 1) for _ in range(2)]
+    assert len({name, *map(distributed.name_of, [fake_group, *by_hand])}) == 3
