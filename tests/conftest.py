@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if VERSIONED.match(item.nodeid):
             item.add_marker("versioned")
+        if "cuda" in getattr(item, "fixturenames", ()):
+            item.add_marker("cuda")
 
 
 def pytest_runtest_setup(item):
