@@ -12,9 +12,11 @@ import graphtrack
 @torch.no_grad()
 def decode(model, prompt: torch.Tensor, count: int, label: str) -> list[int]:
     cache = StaticCache(config=model.config, max_cache_len=prompt.shape[1] + count)
-    tokens, decoded = prompt, []
+    tokens, positions, decoded = prompt, torch.arange(prompt.shape[1], device=prompt.device)[None], []
     for _ in track(range(count), description=label):
-        tokens = model(input_ids=tokens, cache=cache).logits[:, -1:].argmax(-1)
+        # On CUDA, one launch of graphtrack's copy kernel takes both tensors into the graph.
+        logits = model(input_ids=tokens, position_ids=positions, cache=cache).logits
+        tokens, positions = logits[:, -1:].argmax(-1), positions[:, -1:] + 1
         decoded.append(tokens)
     return torch.cat(decoded, 1)[0].tolist()
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import graphtrack
+from graphtrack.triton_kernels.loading import loaded_kernel
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -53,7 +54,9 @@ def replay_counts(output):
 def test_decode_gives_the_tokens_of_generate_with_at_least_28_replays(run, tiny_model):
     from transformers import LlamaForCausalLM
 
+    before = loaded_kernel.cache_info()
     output = run("decode.py", "--model", str(tiny_model), "--prompt", "w7 w8 w9")
+    assert (loaded_kernel.cache_info() != before) == torch.cuda.is_available()  # the copy kernel stages its inputs
     assert "All 32 tokens equal eager's" in output
     ((replays, calls),) = replay_counts(output)
     assert replays >= 28 and calls == 32
