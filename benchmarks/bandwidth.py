@@ -36,7 +36,7 @@ def run(device: torch.device, quick: bool) -> list[Table]:
         return [_host_time(device, quick)]
     # The widest case holds a source twice the payload, a target, and a pair for the memcpy.
     room = (torch.cuda.mem_get_info(device)[0] - FLUSH_NBYTES) // 6
-    sizes = [1 << power for power in range(10, 31, 10 if quick else 2) if 1 << power <= room]
+    sizes = [1 << power for power in (range(10, 21, 5) if quick else range(10, 31, 2)) if 1 << power <= room]
     with torch.cuda.device(device):
         tables = [_bandwidth(device, sizes, quick), _sweep(device, min(sizes[-1], 256 << 20), quick)]
         torch.cuda.empty_cache()
