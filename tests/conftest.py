@@ -23,9 +23,10 @@ def device(request):
 @pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
     """Tests of memory collect all the time, and each pass over the imported libraries takes half a second."""
-    gc.unfreeze()
     gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.hookimpl(tryfirst=True)
