@@ -32,7 +32,7 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# It uses $(PYTHON)'s own torch and no network, and changes nothing outside build/.
+# It uses $(PYTHON)'s own torch and no network, and installs only into build/.
 gpu: SITE := $(abspath build/gpu/site)
 gpu:
 	rm -rf $(SITE) build/lib
