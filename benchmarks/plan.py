@@ -8,9 +8,9 @@ from rich.table import Table
 
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.text import format_nbytes
-from graphtrack.tracking import snapshot
-from graphtrack.tracking.observer import Observer
-from graphtrack.tracking.recorder import Recorder
+from graphtrack.observe import merge
+from graphtrack.observe.observer import Observer
+from graphtrack.observe.recorder import Recorder
 
 Step = Callable[[], object]
 
@@ -67,7 +67,7 @@ def record(step: Step) -> Liveness:
     recorder = Recorder()
     with Observer(recorder):
         step()
-    return snapshot.liveness([recorder])
+    return merge.liveness([recorder])
 
 
 def run(device: torch.device | str, quick: bool) -> list[Table]:

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import graphtrack
 from benchmarks import models
 from benchmarks.peers import TOOLS, sampled, synchronize, table
-from graphtrack.replay.names import Names
-from graphtrack.replay.profiling import Profile
-from graphtrack.replay.watching import WarmupObserver
-from graphtrack.tracking.recorder import Recorder
+from graphtrack.observe.recorder import Recorder
+from graphtrack.replay.record.observers import WarmupObserver
+from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.state.names import Names
 
 CALLS = {"tensordict": 3, "reduce-overhead": 3, "capture": 2, "backend": 2}  # up to the first replay; others take 1
 

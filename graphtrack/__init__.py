@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from graphtrack.errors import GraphtrackError, GraphtrackWarning, HazardError, UncapturableError
 
 if TYPE_CHECKING:
+    from graphtrack.checker import install, track
     from graphtrack.compile import compiled
     from graphtrack.liveness import Liveness, load
     from graphtrack.memory import DataPtr, TensorMeta, copy_many, empty_strided, from_blob, get_allocator, set_allocator
     from graphtrack.replay import capture
-    from graphtrack.tracking import install, track
 
 __all__ = [
     "DataPtr",
@@ -38,7 +38,7 @@ _PACKAGES = {
     "liveness": ("Liveness", "load"),
     "memory": ("DataPtr", "TensorMeta", "copy_many", "empty_strided", "from_blob", "get_allocator", "set_allocator"),
     "replay": ("capture",),
-    "tracking": ("install", "track"),
+    "checker": ("install", "track"),
 }
 
 

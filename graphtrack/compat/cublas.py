@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat.operators import is_aten
+from graphtrack.compat.schemas import is_aten
 
 # One for each thread and stream. From 2.15 each op takes its own, from the graph's pool like any temporary.
 CACHES_WORKSPACES = torch.__version__ < "2.15" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat import dispatch, modes
-from graphtrack.compat.operators import aten
+from graphtrack.compat import dispatcher, modes
+from graphtrack.compat.schemas import aten
 
 RNN = "aten._cudnn_rnn.default"
 _DROPOUT, _TRAIN, _STATE = 11, 12, 15
@@ -44,10 +44,10 @@ class _Seeded(Exception):
     pass
 
 
-class _Probe(dispatch.Mode):
+class _Probe(dispatcher.Mode):
     address: int | None = None
 
-    @dispatch.never_compiled
+    @dispatcher.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if op is aten.random_.default:
             raise _Seeded

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from graphtrack.compat import dispatch
+from graphtrack.compat import dispatcher
 from graphtrack.compat.patches import Patch, Patches
 
 
 def group_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any | None:
     """The process group of a collective. One that only waits has none."""
-    given = dict(zip((argument.name for argument in dispatch.schema(op).arguments), args, strict=False), **kwargs)
+    given = dict(zip((argument.name for argument in dispatcher.schema(op).arguments), args, strict=False), **kwargs)
     group = given.get("process_group", given.get("group_name"))
     if isinstance(group, str):
         return torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]

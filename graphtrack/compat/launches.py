@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat import dispatch
+from graphtrack.compat import dispatcher
 from graphtrack.compat.patches import Patch, Patches
 
 _TRACE_ENTRY = re.compile(r'File "(.+)", line (\d+), in (.+)\n(.*)')
@@ -42,7 +42,7 @@ class CompiledGraph:
     constants: list[torch.Tensor]
 
 
-class Listener(dispatch.Mode):
+class Listener(dispatcher.Mode):
     """A mode that also hears of launches while `HOOKS` are in place. It is off the stack during both calls."""
 
     def on_launch(self, launch: Launch) -> Any:
@@ -75,14 +75,14 @@ def traced_lines(frame: FrameType) -> list[tuple[str, int, str, str]]:
 
 
 def _listeners() -> list[Listener]:
-    return [] if dispatch.is_tracing() else [mode for mode in dispatch.modes() if isinstance(mode, Listener)]
+    return [] if dispatcher.is_tracing() else [mode for mode in dispatcher.modes() if isinstance(mode, Listener)]
 
 
 def _announce(describe: Callable[[], tuple[Any, Any, bool]], run: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Pass a launch through each listener in turn, innermost first, and then to `run`."""
     if not (listeners := _listeners()):
         return run(*args, **kwargs)
-    with dispatch.suspended(listeners[-1]):
+    with dispatcher.suspended(listeners[-1]):
         return listeners[-1].on_launch(Launch(*describe(), functools.partial(_announce, describe, run), args, kwargs))
 
 
@@ -120,7 +120,7 @@ def _run_generated(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _benchmark(run: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         for listener in _listeners():
-            stack.enter_context(dispatch.suspended(listener))
+            stack.enter_context(dispatcher.suspended(listener))
         return run(*args, **kwargs)
 
 
@@ -133,7 +133,7 @@ def _call_graph(call: Any, graph: Any, inputs: Any, heard: tuple[Listener, ...] 
         frozenset(graph.mutated_input_idxs),
         list((graph.constants or {}).values()),
     )
-    with dispatch.suspended(listeners[-1]):
+    with dispatcher.suspended(listeners[-1]):
         return listeners[-1].on_compiled(described, inputs)
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from graphtrack.compat.dispatch import never_compiled
+from graphtrack.compat.dispatcher import never_compiled
+from graphtrack.compat.locks import new_lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Patches:
         self._modules = {patch.module for patch in patches}
         self._users = 0
         self._placed: dict[Patch, tuple[type, Any, Any, Any]] = {}  # owner, method, wrapper, class's own entry
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def acquire(self) -> None:
         with self._lock:

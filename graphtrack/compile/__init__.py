@@ -9,12 +9,12 @@ import torch
 
 from graphtrack.compat import inductor
 from graphtrack.errors import GraphtrackError
-from graphtrack.replay.launching import apart
+from graphtrack.memory.layout import span_nbytes
+from graphtrack.observe.recorder import next_id, storage_of
 from graphtrack.replay.options import parse_options
-from graphtrack.replay.snapshot import Subject
-from graphtrack.replay.window import span_nbytes
+from graphtrack.replay.plan.generate import apart
+from graphtrack.replay.state.snapshot import Subject
 from graphtrack.replay.wrapper import Graphed
-from graphtrack.tracking.recorder import next_id, storage_of
 
 __all__ = ["backend", "compiled"]
 

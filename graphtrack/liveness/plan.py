@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from graphtrack.errors import GraphtrackError
-from graphtrack.liveness import planner
+from graphtrack.liveness import dataflow, planner
 from graphtrack.liveness.births import birth_captures
 from graphtrack.liveness.records import Recording, Storage
 from graphtrack.liveness.usage import takes_memory
@@ -21,8 +21,7 @@ class Plan:
 
 def plan(recording: Recording, capture: int | None, device: str | None, alignment: int) -> Plan:
     storages = _chosen(recording, capture, device)
-    end = 1 + max((max(s.born, s.died or 0) for s in storages), default=0)
-    lifetimes = [planner.Lifetime(s.born, end if s.died is None else s.died, s.nbytes) for s in storages]
+    lifetimes = dataflow.lifetimes(storages)
     offsets, nbytes = planner.assign_offsets(lifetimes, alignment)
     planner.verify(lifetimes, offsets, nbytes)
     by_id = {storage.id: offset for storage, offset in zip(storages, offsets, strict=True)}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat.dispatch import never_traced
+from graphtrack.compat.dispatcher import never_traced
 from graphtrack.compat.storage import Unobserved, storage_at, stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.memory import deferred

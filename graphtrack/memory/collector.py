@@ -2,10 +2,11 @@
 
 import contextlib
 import gc
-import threading
 from collections.abc import Iterator
 
-_lock = threading.RLock()
+from graphtrack.compat.locks import new_lock
+
+_lock = new_lock()
 _holds: list[bool] = []  # the first says whether the collector was on
 
 

@@ -9,11 +9,12 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from graphtrack.compat.storage import after_each_capture, stream_is_capturing
+from graphtrack.memory.collector import uncollected
 from graphtrack.triton_kernels import driver
 
 # An action may itself be waiting for something that the capturing thread holds, so the wait for it is bounded.
@@ -96,6 +97,17 @@ def begin_capture() -> None:
 def end_capture() -> None:
     _captures.pop()
     flush()
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keep finalizers that call CUDA from running during a capture. A graph that is collected would invalidate it."""
+    begin_capture()
+    try:
+        with uncollected():
+            yield
+    finally:
+        end_capture()
 
 
 @functools.cache

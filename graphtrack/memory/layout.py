@@ -51,6 +51,20 @@ def extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum(map(operator.mul, sizes, strides)) - sum(strides)
 
 
+def span_nbytes(tensor: torch.Tensor) -> int:
+    """The bytes from a strided tensor's first element to the end of its last, gaps included."""
+    return (tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())) * tensor.itemsize
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    return (start := tensor.data_ptr()), start + span_nbytes(tensor)
+
+
+def is_released(tensor: torch.Tensor) -> bool:
+    """Whether its storage was resized to nothing, as a sharded or offloaded weight's is. It keeps its shape."""
+    return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
+
+
 def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(sizes):

@@ -4,9 +4,9 @@ import collections
 from dataclasses import dataclass
 
 from graphtrack.liveness.text import format_nbytes, plural, printable
-from graphtrack.replay.graph import Graph
+from graphtrack.observe.oplog import dtype_name
+from graphtrack.replay.cached_graph import Graph
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.tracking.oplog import dtype_name
 
 _REMEMBERED = 100
 

@@ -10,7 +10,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from graphtrack.compat.dispatch import never_compiled
+from graphtrack.compat.dispatcher import never_compiled
 
 _get: Any = _signal.getsignal
 _set: Any = _signal.signal

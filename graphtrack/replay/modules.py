@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat.modules import has_hooks
+from graphtrack.compat.nn_modules import has_hooks
 from graphtrack.errors import GraphtrackError
 from graphtrack.replay.options import Options
 from graphtrack.replay.wrapper import Graphed, rewrap

@@ -2,7 +2,7 @@
 
 from graphtrack.liveness.records import Site
 from graphtrack.liveness.text import format_site, printable
-from graphtrack.tracking.sites import user_site
+from graphtrack.observe.sites import user_site
 
 # Remedies that many obstacles share.
 MOVE_OUT = "Move it out of the captured function."

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from graphtrack.compat import modes
 from graphtrack.compat.dynamo import significant_strides
+from graphtrack.observe.oplog import dtype_name
 from graphtrack.replay.buckets import Padding
-from graphtrack.tracking.oplog import dtype_name
 
 _DEPTH = 4  # below this, containers count by their type alone
 

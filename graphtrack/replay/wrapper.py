@@ -6,7 +6,6 @@ import functools
 import importlib
 import inspect
 import os
-import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -15,20 +14,21 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from graphtrack.compat import autograd, dispatch, modes
+from graphtrack.compat import autograd, dispatcher, modes
+from graphtrack.compat.locks import new_lock
 from graphtrack.compat.modes import dispatch_depth, saved_tensor_hooks
 from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
-from graphtrack.replay.graph import Meta
-from graphtrack.replay.guards import MISS
+from graphtrack.replay.autograd.saving import Recycling
+from graphtrack.replay.cached_graph import Meta
+from graphtrack.replay.dispatch import Selector
+from graphtrack.replay.guards.exact import MISS
 from graphtrack.replay.history import Stats
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
-from graphtrack.replay.saving import Recycling
-from graphtrack.replay.selector import Selector
-from graphtrack.replay.snapshot import Subject, Transparent
-from graphtrack.replay.walk import OWN_WRAPPERS
+from graphtrack.replay.state.snapshot import Subject, Transparent
+from graphtrack.replay.state.walk import OWN_WRAPPERS
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 # For each checkpointed region: which of its calls were replays. Its recomputation has to save the same tensors.
@@ -64,7 +64,7 @@ class Graphed(Transparent):
             functools.update_wrapper(self, subject.function, updated=())
         self.__wrapped__ = subject.function
         self.options = options
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._selector = Selector(subject, options, functools.partial(_graph_backward, subject.name, options.strict))
         self._history = self._selector.history
 
@@ -97,14 +97,14 @@ class Graphed(Transparent):
 
     def _call_in_context(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call under a dispatch mode or saved-tensor hooks, which a replay would go around."""
-        active = dispatch.modes()
+        active = dispatcher.modes()
         if not all(getattr(mode, "passive", False) for mode in active):
             return self._inline(args, kwargs, "inside another captured function, or under a dispatch mode")
         with self._lock, contextlib.ExitStack() as stack:
             if stream_is_capturing():
                 return self._inline(args, kwargs, "inside another capture")
             for mode in reversed(active):
-                stack.enter_context(dispatch.suspended(mode))
+                stack.enter_context(dispatcher.suspended(mode))
             hooks = saved_tensor_hooks()
             if hooks is None or not torch.is_grad_enabled():
                 return self._select(args, kwargs)

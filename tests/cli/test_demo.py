@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import graphtrack
 from graphtrack.cli import demo_model, main
-from graphtrack.cli.demo import DUMP, PAGE
+from graphtrack.cli.demo_command import DUMP, PAGE
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_the_demo_fails_if_the_tokens_differ(demo, monkeypatch):
         model.head.weight.neg_()
         return graphtrack.capture(model)
 
-    monkeypatch.setattr("graphtrack.cli.demo.capture", capture_another_model)
+    monkeypatch.setattr("graphtrack.cli.demo_command.capture", capture_another_model)
     result = demo()
     assert result.exit_code == 1
     assert "differ from eager's" in result.stderr

@@ -1,4 +1,4 @@
-"""Real launches are in tests/tracking. These fail when something that is hooked has been renamed."""
+"""Real launches are in tests/observe. These fail when something that is hooked has been renamed."""
 
 import importlib
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import graphtrack
 from graphtrack import compat
-from graphtrack.compat import autograd, berths, dynamo, graphs, modes, modules, operators, witness
-from graphtrack.replay.cuda import live_blocks
+from graphtrack.compat import autograd, dynamo, graphs, modes, nn_modules, object_layout, schemas, storage_swap
+from graphtrack.replay.runtime.cuda import live_blocks
 
 aten = torch.ops.aten
 
@@ -26,19 +26,19 @@ def test_a_torch_outside_the_range_gets_a_warning(version):
 
 
 def test_the_witness_words_are_found_and_ignore_what_changes_no_guard():
-    layout, tensor = witness.layout(), torch.ones(3, 4)
+    layout, tensor = object_layout.layout(), torch.ones(3, 4)
     assert (layout.dict_version is None) == (sys.version_info >= (3, 13))  # attribute stores no longer change it
-    words = [address // witness.WORD - 1 for stage in layout.words(tensor) for address in stage]
-    before = witness.MEMORY[words].tolist()
+    words = [address // object_layout.WORD - 1 for stage in layout.words(tensor) for address in stage]
+    before = object_layout.MEMORY[words].tolist()
     alias = tensor.add_(1)[1:]
-    assert witness.MEMORY[words].tolist() == before
+    assert object_layout.MEMORY[words].tolist() == before
     tensor.data = alias
-    assert witness.MEMORY[words[:-1]].tolist() != before[:-1]
+    assert object_layout.MEMORY[words[:-1]].tolist() != before[:-1]
 
 
 @torch.no_grad()
 def test_guards_work_without_witness_words(monkeypatch):
-    monkeypatch.setattr(witness, "layout", lambda: None)
+    monkeypatch.setattr(object_layout, "layout", lambda: None)
     function, x = graphtrack.capture(net := nn.Linear(2, 2)), torch.ones(2)
     for step in range(8):
         if step == 4:
@@ -94,56 +94,56 @@ def test_histories_versions_and_hooks():
 
 def test_modules_keep_their_hooks_where_we_look():
     module = nn.Identity()
-    assert vars(module).keys() >= modules.BOOKKEEPING and not modules.has_hooks(module)
+    assert vars(module).keys() >= nn_modules.BOOKKEEPING and not nn_modules.has_hooks(module)
     module.register_forward_hook(print)
     with nn.modules.module.register_module_forward_hook(print):
-        assert modules.has_hooks(module) and any(modules.global_hooks().values())
+        assert nn_modules.has_hooks(module) and any(nn_modules.global_hooks().values())
 
 
 def test_operators_are_classified_and_out_variants_give_the_same_bits():
-    assert operators.is_random(aten.rand.default) and operators.has_dynamic_shape(aten.nonzero.default)
-    assert operators.reads_to_host(aten.equal.default) and operators.changes_metadata(aten.t_.default)
+    assert schemas.is_random(aten.rand.default) and schemas.has_dynamic_shape(aten.nonzero.default)
+    assert schemas.reads_to_host(aten.equal.default) and schemas.changes_metadata(aten.t_.default)
     x, image, channel = torch.randn(5, 5), torch.randn(2, 3, 6, 6), torch.rand(3)
     calls = [(aten.relu.default, [x]), (aten.mul.Tensor, [x, 3]), (aten._softmax.default, [x, 1, False])]
     for batch in (image, image.to(memory_format=torch.channels_last), image[:, :, ::2], image.mT, image.bfloat16()):
         calls.append((aten.max_pool2d_with_indices.default, [batch, [2, 2]]))
         calls.append((aten.native_batch_norm.default, [batch, channel, None, channel, channel, False, 0.1, 1e-5]))
     for op, args in calls:
-        (function, names), expected = operators.out_variant(op, args), tree_leaves(op(*args))
+        (function, names), expected = schemas.out_variant(op, args), tree_leaves(op(*args))
         outs = [torch.empty_like(result) for result in expected]
         function(*args, **dict(zip(names, outs, strict=True)))
         assert all(map(torch.equal, outs, expected))
-    assert operators.out_variant(aten.native_batch_norm.default, [image, *[None] * 4, True, 0.1, 1e-5]) is None
+    assert schemas.out_variant(aten.native_batch_norm.default, [image, *[None] * 4, True, 0.1, 1e-5]) is None
 
 
-@pytest.mark.skipif(not berths.CAN_EXCHANGE, reason="torch 2.11 cannot move a storage")
+@pytest.mark.skipif(not storage_swap.CAN_EXCHANGE, reason="torch 2.11 cannot move a storage")
 def test_views_follow_an_exchange_of_addresses(device):
     one, other = torch.zeros(4, device=device), torch.ones(4, device=device)
     view, address = one[2:], other.data_ptr()
-    berths.exchange_addresses(one.untyped_storage(), other.untyped_storage())
+    storage_swap.exchange_addresses(one.untyped_storage(), other.untyped_storage())
     assert (one.data_ptr(), view.tolist()) == (address, [1, 1])
 
 
 def test_an_export_holds_a_storage_in_cpp_and_a_view_does_not(device):
     tensor = torch.zeros(4, device=device)
     storage, views = tensor.untyped_storage(), [tensor[1:], tensor.detach()]
-    assert not berths.is_held_in_cpp([storage], [tensor])
+    assert not storage_swap.is_held_in_cpp([storage], [tensor])
     for export in (torch.from_dlpack, torch.utils.dlpack.to_dlpack):
         for source in (tensor, *views):
             exported = export(source)
-            assert berths.is_held_in_cpp([storage], [tensor])
+            assert storage_swap.is_held_in_cpp([storage], [tensor])
             del exported
-    assert not berths.is_held_in_cpp([storage], [])
+    assert not storage_swap.is_held_in_cpp([storage], [])
 
 
 def test_a_storage_that_was_sent_to_another_process_is_shared(device):
     tensor = torch.zeros(4, device=device)
-    assert not berths.is_shared(tensor.untyped_storage())
+    assert not storage_swap.is_shared(tensor.untyped_storage())
     try:
         _, (*_, counter, offset, _, _) = reductions.reduce_tensor(tensor) if tensor.is_cuda else (0, [0] * 4)
     except RuntimeError:
         pytest.skip("needs CUDA IPC")
-    assert berths.is_shared(tensor.share_memory_().untyped_storage())
+    assert storage_swap.is_shared(tensor.share_memory_().untyped_storage())
     if tensor.is_cuda:
         torch.UntypedStorage._release_ipc_counter(counter, offset, device=device)  # as the receiver would
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 import graphtrack
-from graphtrack.tracking import snapshot
-from graphtrack.tracking.observer import Observer
-from graphtrack.tracking.recorder import Recorder
+from graphtrack.observe import merge
+from graphtrack.observe.observer import Observer
+from graphtrack.observe.recorder import Recorder
 
 
 def record(step):
     recorder = Recorder()
     with Observer(recorder):
         result = step()
-    return snapshot.liveness([recorder], {"result": result})
+    return merge.liveness([recorder], {"result": result})
 
 
 def test_a_dump_names_the_variable_that_pins_a_storage(device, tmp_path):

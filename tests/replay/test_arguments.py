@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import graphtrack
-from graphtrack.compat.berths import CAN_EXCHANGE
+from graphtrack.compat.storage_swap import CAN_EXCHANGE
 
 CALLS = range(6)
 

@@ -27,10 +27,12 @@ from hypothesis.stateful import (
 from torch.utils._pytree import tree_leaves
 
 import graphtrack
-from graphtrack.compat import dynamo, witness
-from graphtrack.replay import guards, launching, leases, tripwire
-from graphtrack.replay.slots import Kind
-from graphtrack.tracking.recorder import serial
+from graphtrack.compat import dynamo, object_layout
+from graphtrack.observe.recorder import serial
+from graphtrack.replay.autograd import activation_spill
+from graphtrack.replay.guards import exact, fast_check
+from graphtrack.replay.plan import generate
+from graphtrack.replay.state.slots import Kind
 
 EXAMPLES = int(os.environ.get("GRAPHTRACK_FUZZ_EXAMPLES", "60"))
 SEED = int(os.environ.get("GRAPHTRACK_FUZZ_SEED", "0"))
@@ -283,17 +285,17 @@ def test_random_programs_equal_eager(device):
 
 
 def passes(kind):
-    return lambda patch: patch.setitem(guards._CONDITIONS, kind, lambda *_: "True")
+    return lambda patch: patch.setitem(exact._CONDITIONS, kind, lambda *_: "True")
 
 
 def without_addresses(patch):
     change = World.change  # a resize would turn the stale address into a write to the heap, not into a wrong value
     patch.setattr(World, "change", lambda self, what, *rest: change(self, what.replace("resize", "data"), *rest))
-    write_checks = guards._write_checks
+    write_checks = exact._write_checks
     patch.setattr(
-        guards,
+        exact,
         "_write_checks",
-        lambda read, slots, uses, **how: write_checks(read, slots, guards.Uses(replaced=uses.replaced), **how),
+        lambda read, slots, uses, **how: write_checks(read, slots, exact.Uses(replaced=uses.replaced), **how),
     )
 
 
@@ -306,16 +308,16 @@ SABOTAGE = {
     "addresses": without_addresses,
     "layouts": lambda patch: patch.setattr(dynamo, "tensor_check", lambda tensors: lambda *_: True),
     "modes": lambda patch: patch.setattr(dynamo, "global_state_check", lambda: lambda: True),
-    "overlap": lambda patch: patch.setattr(launching, "_write_overlap_checks", lambda *_: None),
-    "tripwire": lambda patch: patch.setattr(tripwire.Tripwire, "_release_tripped", lambda self: True),
-    "arguments' tripwire": lambda patch: patch.setattr(tripwire.TensorTripwire, "holds", lambda *_: True),
-    "leases": lambda patch: patch.setattr(leases.Residence, "move", lambda *_, out: None),
+    "overlap": lambda patch: patch.setattr(generate, "_write_overlap_checks", lambda *_: None),
+    "tripwire": lambda patch: patch.setattr(fast_check.Tripwire, "_release_tripped", lambda self: True),
+    "arguments' tripwire": lambda patch: patch.setattr(fast_check.TensorTripwire, "holds", lambda *_: True),
+    "leases": lambda patch: patch.setattr(activation_spill.Residence, "move", lambda *_, out: None),
 }
 
 
 @pytest.mark.parametrize("guard", SABOTAGE)
 def test_with_a_guard_switched_off_it_finds_a_wrong_result(guard):
-    if guard == "tripwire" and witness.layout().dict_version is None:
+    if guard == "tripwire" and object_layout.layout().dict_version is None:
         pytest.skip("this Python has no tripwire for state, only the exact checks")
     done = in_own_process("cpu", guard)
     assert "found a wrong result" in done.stdout, done.stderr
@@ -331,7 +333,7 @@ def stop_at_a_wrong_result(machine):
 
 
 if __name__ == "__main__":
-    guards._WORTH_A_TRIPWIRE = 1  # these programs have few tensors
+    exact._WORTH_A_TRIPWIRE = 1  # these programs have few tensors
     if sys.argv[2:]:
         Machine.worlds_agree = invariant()(stop_at_a_wrong_result)
         SABOTAGE[sys.argv[2]](pytest.MonkeyPatch())

@@ -15,7 +15,11 @@ import torch
 
 import graphtrack
 from graphtrack.memory import collector, deferred
-from graphtrack.replay import assembling, capturing, launching, lessons, marks, pool
+from graphtrack.replay import pipeline
+from graphtrack.replay.guards import fingerprint
+from graphtrack.replay.plan import generate
+from graphtrack.replay.record import capture, warmup
+from graphtrack.replay.runtime import pool
 
 PACKAGE = os.path.dirname(graphtrack.__file__)
 STAGES = {"warm-up": 0, "capture": 1, "replay": 2, "backward's warm-up": 1, "backward's capture": 2}
@@ -152,12 +156,12 @@ def interrupt_throughout(bench, stage, within, *, points):
 
 
 FAILING = {
-    "the walk": (lessons, "take_snapshot"),
-    "comparing states": (marks, "marks_of"),
+    "the walk": (warmup, "take_snapshot"),
+    "comparing states": (fingerprint, "marks_of"),
     "making the pool": (pool, "byte_buffer"),
-    "making stand-ins": (capturing, "make_stand_ins"),
-    "writing guards": (assembling, "write_guards"),
-    "planning copies": (launching, "copier"),
+    "making stand-ins": (capture, "make_stand_ins"),
+    "writing guards": (pipeline, "write_guards"),
+    "planning copies": (generate, "copier"),
 }
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import graphtrack
 from graphtrack.liveness.planner import Lifetime
-from graphtrack.replay.sizing import seed_nbytes
+from graphtrack.liveness.sizing import seed_nbytes
 
 MIB = 1 << 20
 

@@ -5,7 +5,7 @@ import torch
 
 import graphtrack
 from graphtrack.compat import cudnn
-from graphtrack.replay import watching
+from graphtrack.replay.record import observers
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def state(monkeypatch):
     monkeypatch.setattr(cudnn, "RNN", "aten.cumsum.default")
     monkeypatch.setattr(cudnn, "drops_out", lambda args: args[1] == 0)
     monkeypatch.setattr(cudnn, "dropout_state", lambda device: state["address"])
-    for observer in (watching.WarmupObserver, watching.CaptureObserver):
+    for observer in (observers.WarmupObserver, observers.CaptureObserver):
         monkeypatch.setattr(observer, "_routines", {id(torch.ops.aten.cumsum.default): None})
     return state
 

@@ -1,0 +1,122 @@
+"""Hazards as they are found, and in words."""
+
+from dataclasses import dataclass, field
+
+from graphtrack.checker.accesses import Access
+from graphtrack.checker.storage_table import Writer
+from graphtrack.liveness.records import HazardKind, Site
+from graphtrack.liveness.text import format_nbytes, format_site, printable
+from graphtrack.observe.holders import search
+from graphtrack.observe.merge import held_storage
+from graphtrack.observe.oplog import dtype_name
+from graphtrack.observe.recorder import serial
+
+_MOST_NAMES = 4
+_REMEDIES: dict[HazardKind, str] = {
+    "freed": "Keep the tensor alive for as long as the graph, or capture again.",
+    "moved": "Give the tensor its full size before the capture and leave it there, or capture again.",
+    "rebound": "Write the new values in place with `copy_`, or capture again.",
+    "overwritten": (
+        "Allocate lasting buffers before the capture. Clone an output before another graph of its pool replays,"
+        "\nor give that graph a pool of its own."
+    ),
+    "not_captured": (
+        "Join the stream to the capture with `stream.wait_stream(capturing)` before the op and"
+        "\n`capturing.wait_stream(stream)` after it, or do the work before the capture."
+    ),
+}
+
+
+@dataclass(slots=True)
+class Finding:
+    kind: HazardKind
+    access: Access
+    names: list[str] = field(default_factory=list)  # the paths that led to the tensor at capture, likeliest first
+    note: str = ""
+    writer: Writer | None = None
+
+    def key(self) -> tuple[object, ...]:
+        """Findings with one key are one mistake, however often it is made."""
+        storage = None if self.kind == "not_captured" else self.access.memory.serial
+        return self.kind, self.access.op, self.access.site, storage, self.writer and self.writer.site
+
+
+def _holders() -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    for link in search({}):
+        if (storage := held_storage(link)) is not None:
+            found.setdefault(serial(storage), []).append(link.path())
+    for holders in found.values():  # a view's base is no second holder
+        distinct = [path for path in dict.fromkeys(holders) if not path.endswith("._base")] or holders
+        holders[:] = sorted(distinct, key=_obscurity)
+    return found
+
+
+def _obscurity(path: str) -> tuple[bool, bool]:
+    """`engine.logits` says more than a helper's `x`, and either says more than a way through a closure."""
+    return "<" in path or ".grad_fn" in path, path.isidentifier()
+
+
+def _quoted(names: list[str]) -> str:
+    shown = ", ".join(f"`{printable(name)}`" for name in names[:_MOST_NAMES])
+    return shown + (f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else "")
+
+
+def _headline(finding: Finding, graph: str | None, name: str) -> str:
+    access, writer = finding.access, finding.writer
+    actor = graph or f"`{printable(access.op)}`"
+    would = f"{actor} would {'write' if access.writes and not access.reads else 'read'}"
+    if finding.kind == "freed":
+        return f"{would} {name}, whose memory has been freed."
+    if finding.kind == "moved":
+        return f"{would} the old address of {name}, whose memory has moved."
+    if finding.kind == "rebound":
+        return f"{would} a tensor that {name} no longer holds."
+    if writer is not None:
+        culprit = writer.graph or "an eager op"
+        return f"{would} {name}, whose bytes {'it' if culprit == graph else culprit} wrote over through another tensor."
+    return f"`{printable(access.op)}` on {name} runs on a stream that is not part of the capture of {graph}."
+
+
+def _rows(finding: Finding, graph: str | None, now: Site | None) -> list[tuple[str, Site | None, str]]:
+    access, memory = finding.access, finding.access.memory
+    tensor = f"{dtype_name(access.dtype)}{list(access.sizes)}, {format_nbytes(access.end - access.start)}"
+    if finding.kind == "not_captured":
+        return [("launched", access.site, tensor), ("capture", now, "")]
+    rows = [("captured" if graph else "read", access.site, tensor)]
+    if finding.kind == "freed" and memory.storage() is None:
+        rows.append(("freed", memory.died_at, ""))
+    elif finding.kind == "moved":
+        rows.append(("moved", memory.moved_at, ""))
+    elif finding.writer is not None:
+        rows.append(("written", finding.writer.site, printable(finding.writer.op)))
+    return [*rows, ("replayed", now, "")] if graph else rows
+
+
+def describe(findings: list[Finding], graph: str | None, now: Site | None) -> str:
+    """The first finding in full, and the others by name.
+
+    `graph` is None for an eager op. `now` is the line of the replay, or of the start of a capture under way.
+    """
+    holders, first = _holders(), findings[0]
+    held_by = holders.get(first.access.memory.serial, [])
+    names = list(dict.fromkeys(first.names + held_by)) if first.kind == "overwritten" else first.names or held_by
+    lines = [_headline(first, graph, _quoted(names[:1]) or "a nameless tensor")]
+    rows = _rows(first, graph, now)
+    width = max(len(format_site(site)) for _, site, _ in rows)
+    for label, site, extra in rows:
+        text = printable(site.text) if site else ""
+        lines.append(f"  {label:9} {format_site(site):{width}}   {text}      {extra}".rstrip())
+    if len(names) > 1 and first.kind != "rebound":
+        lines.append(f"  its other names: {_quoted(names[1:])}")
+    if first.note:
+        lines.append(f"  {first.note}")
+    if first.kind == "rebound" and first.access.memory.storage() is not None:
+        keeper = _quoted(held_by) or "something that no Python path leads to"
+        lines.append(f"  the old tensor is kept alive by {keeper}")
+    elif first.kind == "moved":
+        lines.append(f"  nothing keeps the old memory; the storage is held by {_quoted(held_by) or 'no Python path'}")
+    others = (other.names or holders.get(other.access.memory.serial) for other in findings[1:])
+    if named := [name for name in dict.fromkeys(known[0] for known in others if known) if name not in names]:
+        lines.append(f"  the same goes for {_quoted(named)}")
+    return "\n".join([*lines, _REMEDIES[first.kind]])

@@ -1,0 +1,22 @@
+"""Locks that a forked child finds free. docs/design.md says what each one protects."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def new_lock() -> "threading.RLock":
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _free_all() -> None:
+    for lock in list(_locks):
+        if not lock._is_owned():  # its thread does not exist in the child
+            lock._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_free_all)

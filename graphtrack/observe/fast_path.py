@@ -1,0 +1,163 @@
+"""A short way through the observer for most ops: those that give a result or a view, or update their first argument."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from graphtrack.compat import dispatcher
+from graphtrack.compat.modes import dispatch_depth, has_function_mode
+from graphtrack.compat.schemas import changes_metadata, cheapest, is_aten
+from graphtrack.compat.storage import raw_stream
+from graphtrack.liveness.records import Op, Site
+from graphtrack.observe import operators
+from graphtrack.observe.observer import Observer
+from graphtrack.observe.operators import tensors_in
+from graphtrack.observe.oplog import ALIAS, END, READ, WRITE
+from graphtrack.observe.recorder import SERIAL, Recorder, next_step
+from graphtrack.observe.sites import site_above
+
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_NOT_TENSORS = operators.SCALARS | {list}
+_classified: list[Any] = []  # operators, kept alive so that each `id` stays theirs
+
+
+@dataclass(frozen=True, slots=True)
+class _Routine:
+    function: Callable[..., Any]
+    name: str
+    touches_bytes: bool
+    takes_lists: bool  # of tensors
+    writes_first: bool
+    first_read: int  # the position from which arguments are read
+
+
+class RoutineObserver(Observer):
+    """Records what `Observer` does. A routine op on plain tensors of one device does not go through `run`."""
+
+    _routines: ClassVar[dict[int, _Routine | None]]  # by the `id` of an ATen operator: hashing one runs Python
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._routines = {}
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.written: set[int] = set()  # serial numbers
+        self._device: torch.device | None = None
+        self._stream: int | None = None
+        self._plain: set[int] = set()  # the serial numbers of the storages of dense tensors on that device
+
+    def allow_routine(self, device: torch.device, stream: int | None = None) -> None:
+        """From now on the ops of `device` may be routine; if a CUDA stream is given, only while that one is current."""
+        if (device, stream) != (self._device, self._stream):
+            self._device, self._stream, self._plain = device, stream, set()
+
+    @staticmethod
+    def wants(op: Any) -> bool:
+        """Whether `run` has to see each call of this ATen operator."""
+        return False
+
+    @dispatcher.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        # Written out in one piece: each call of a Python function adds a few percent to the cost of observing.
+        # A profile hook is for the program's own Python, so it is off meanwhile.
+        if (hook := sys.getprofile()) is not None:
+            sys.setprofile(None)
+        try:
+            routine, device, plain = self._routines.get(id(op)) or self._classify(op), self._device, self._plain
+            if (
+                routine is None
+                or device is None
+                or (self._stream is not None and self._stream != raw_stream(device.index))
+                or (dispatch_depth() and dispatcher.is_tracing())
+                or has_function_mode()  # it would see the bindings and getters that are called here
+            ):
+                if hook is not None and not is_aten(op):  # its kernel may be the program's Python
+                    sys.setprofile(hook)
+                return self.on_operator(op, types, args, kwargs or {})
+            entries: list[Any] = []
+            try:
+                site = site_above(sys._getframe(1)) or self._waiting_site()
+                is_placed, inputs = False, args
+                if routine.writes_first:
+                    self.written.add(self._admit(args[0], routine.name, site, written=True))
+                    is_placed, inputs = True, args[routine.first_read :]
+                for tensor in tensors_in(inputs) if routine.takes_lists else inputs:
+                    if type(tensor) in _TENSORS:
+                        number = tensor.untyped_storage().__dict__.get(SERIAL)
+                        if number not in plain or tensor.is_nested:  # that may be a view of a dense one
+                            number = self._admit(tensor, routine.name, site, written=False)
+                        if routine.touches_bytes:
+                            self.read.add(number)
+                            offset = tensor.storage_offset()
+                            entries += READ, number, tensor.dtype, offset, tensor.shape, tensor.stride()
+                        is_placed = True
+                    elif type(tensor) not in _NOT_TENSORS:
+                        raise ValueError
+                if kwargs:
+                    is_placed = "generator" not in kwargs and (kwargs.get("device", is_placed and device) == device)
+            except (RuntimeError, ValueError):  # also from a tensor with no storage, and a thread with no caller
+                is_placed = False
+            if not is_placed:
+                return self.on_operator(op, types, args, kwargs or {})
+
+            result = routine.function(*args, **kwargs) if kwargs else routine.function(*args)
+            recorder, step = self.recorder, next_step()
+            for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
+                try:
+                    storage, sizes, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
+                    role, number = WRITE if routine.writes_first else ALIAS, storage.__dict__.get(SERIAL, 0)
+                    if (watch := recorder.watches.get(number)) is not None:
+                        watch.record.address, watch.record.nbytes = storage.data_ptr(), storage.nbytes()
+                    else:
+                        record = recorder.add_result(storage, step, site)
+                        role, number = WRITE if routine.touches_bytes else ALIAS, record.id
+                        if storage.device == device:
+                            plain.add(number)
+                except RuntimeError:  # sparse or nested
+                    continue
+                entries += role, number, tensor.dtype, tensor.storage_offset(), sizes, strides
+            entries += END, Op(step, routine.name, (), (), (), site, recorder.capture_id)
+            recorder.log.entries += entries
+            return result
+        finally:
+            if hook is not None:
+                sys.setprofile(hook)
+
+    def _admit(self, tensor: Tensor, name: str, site: Site | None, *, written: bool) -> int:
+        """Returns the serial number of the tensor's storage. Raises `ValueError` if it is not for a routine op."""
+        if type(tensor) not in _TENSORS or tensor.device != self._device or tensor.is_nested or tensor.is_quantized:
+            raise ValueError
+        record = self.recorder.record_of(tensor) or self._first_sight(tensor, name, site, written=written)
+        if record is None:
+            raise ValueError
+        self._plain.add(record.id)
+        return record.id
+
+    def _classify(self, op: Any) -> _Routine | None:
+        if id(op) in self._routines or not is_aten(op):
+            return None
+        operator, schema = operators.describe(op), dispatcher.schema(op)
+        tensors = [argument for argument in schema.arguments if "Tensor" in str(argument.type)]
+        # `add_` and its like: it returns the tensor that it writes, and nothing else.
+        writes_first = operator.written == {"self"} and operator.parameters[0] == "self" and len(schema.returns) == 1
+        special = (
+            ((operator.written or operator.unread) and not (writes_first and operator.touches_bytes))
+            or operator.composite_on
+            or operator.may_accumulate
+            or operator.written_in_training
+            or operator.name == operators.LITERAL
+            or "quant" in operator.name
+            or changes_metadata(op)
+            or any(argument.kwarg_only for argument in tensors)
+            or self.wants(op)
+        )
+        takes_lists = any("List" in str(argument.type) for argument in tensors)
+        facts = operator.name, operator.touches_bytes, takes_lists, writes_first, len(operator.unread)
+        routine = None if special else _Routine(cheapest(op), *facts)
+        _classified.append(op)
+        return self._routines.setdefault(id(op), routine)

@@ -1,0 +1,137 @@
+"""Generated Python, so that what runs at every replay is straight-line code."""
+
+import functools
+import itertools
+import keyword
+import linecache
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+GENERATED = "<graphtrack "  # how the file name of each generated function starts
+_DISPLAYS = {"tuple": "({})", "list": "[{}]"}
+_next_file = itertools.count(1).__next__
+
+
+class Variable(Struct, frozen=True, eq=False):
+    """Stands for a value that exists only when the generated function runs."""
+
+
+class Expr(Variable, frozen=True):
+    """`function(*args)`, evaluated once. An argument that is no `Variable` is a constant.
+
+    "method" takes an object, a name and arguments; "dict" takes keys and values in turn; "first" gives its first
+    argument, after the others have had their effects.
+    """
+
+    function: Callable[..., Any] | Literal["tuple", "list", "dict", "method", "first"]
+    args: tuple[Any, ...] = ()
+
+
+class Lookup(Expr, frozen=True):
+    """One step of a path. It has no effects and may find nothing, so it is evaluated among the checks."""
+
+
+class Source:
+    """A function with two parts: `checks`, which have no effects and may give up with `miss`, and then `body`.
+
+    Of the user's text only attribute names go into the source: keys and values are passed in as constants.
+    """
+
+    def __init__(self, name: str, miss: object = None, **parameters: Variable) -> None:
+        self.checks: list[str] = []
+        self.body: list[str] = []
+        self._name, self._parameters = name, ", ".join(parameters)
+        self._constants: dict[str, Any] = {"miss": miss}
+        self._names: dict[int, str] = {}  # of the constants, by `id`
+        self._variables = {variable: name for name, variable in parameters.items()}
+        self._read: dict[str, str] = {}  # by expression, so that paths share their common steps
+        self.variable = map("v{}".format, itertools.count(1)).__next__
+
+    def constant(self, value: Any, name: str | None = None) -> str:
+        if id(value) not in self._names:
+            self._constants[self._names.setdefault(id(value), name or f"c{len(self._constants)}")] = value
+        return self._names[id(value)]
+
+    def define(self, variable: Variable, name: str | None = None) -> str:
+        """The name that the caller is about to assign `variable` to."""
+        return self._variables.setdefault(variable, name or self.variable())
+
+    def value(self, node: Any) -> str:
+        """The name of a constant, or of a variable, which is evaluated here if it has not been yet."""
+        if not isinstance(node, Variable):
+            return self.constant(node)
+        if isinstance(node, Expr) and node not in self._variables:
+            text = self._spell(node.function, node.args)
+            self._variables[node] = self.read(text) if type(node) is Lookup else self._assign(self.body, text)
+        return self._variables[node]
+
+    def values(self, nodes: Iterable[Any]) -> str:
+        return commas(map(self.value, nodes))
+
+    def read(self, expression: str) -> str:
+        """Evaluate `expression` among the checks, and return the variable that holds it."""
+        return self._read.get(expression) or self._read.setdefault(expression, self._assign(self.checks, expression))
+
+    def unpack(self, sequence: Variable, length: int) -> None:
+        """Read all of a sequence's items at once, which also checks their number."""
+        items = {f"{self.value(sequence)}[{at}]": self.variable() for at in range(length)}
+        self.checks.append(f"({commas(items.values())}) = {self.value(sequence)}")
+        self._read |= items
+
+    def require(self, condition: str) -> None:
+        self.checks.append(f"if not ({condition}): return miss")
+
+    def build(self) -> Callable[..., Any]:
+        lines = [
+            f"def make({commas(self._constants)}):",
+            f" def {self._name}({self._parameters}):",
+            "  try:",
+            *(f"   {line}" for line in self.checks or ["pass"]),
+            # A step of a path is gone: a key, an index, an attribute, or the contents of a cell.
+            "  except (LookupError, AttributeError, TypeError, ValueError): return miss",
+            *(f"  {line}" for line in self.body),
+            f" return {self._name}\n",
+        ]
+        function: Callable[..., Any] = _compile("\n".join(lines))(*self._constants.values())
+        return function
+
+    def _assign(self, lines: list[str], expression: str) -> str:
+        lines.append(f"{(name := self.variable())} = {expression}")
+        return name
+
+    def _spell(self, function: Any, args: tuple[Any, ...]) -> str:
+        if function is operator.getitem:
+            return f"{self.value(args[0])}[{args[1] if type(args[1]) is int else self.value(args[1])}]"
+        if function is getattr and args[1].isascii() and args[1].isidentifier() and not keyword.iskeyword(args[1]):
+            return f"{self.value(args[0])}.{args[1]}"
+        if function is operator.call:
+            return f"{self.value(args[0])}({self.values(args[1:])})"
+        if callable(function):
+            return f"{self.constant(function)}({self.values(args)})"
+        if function == "method":
+            return f"{self.value(args[0])}.{args[1]}({self.values(args[2:])})"
+        names = [*map(self.value, args)]
+        if function == "dict":
+            return f"{{{commas(map('{}: {}'.format, names[::2], names[1::2]))}}}"
+        return names[0] if function == "first" else _DISPLAYS[function].format(commas(names))
+
+
+def commas(expressions: Iterable[str]) -> str:
+    """Join with a comma after each, which is right for tuples of any length."""
+    return "".join([f"{expression}, " for expression in expressions])
+
+
+@functools.lru_cache(maxsize=256)  # the layers of a model all get the same text
+def _compile(text: str) -> Any:
+    """Tracebacks and profilers find the text for as long as a function made from it lives."""
+    file, namespace = f"{GENERATED}{_next_file()}>", dict[str, Any]()
+    exec(compile(text, file, "exec"), namespace)
+    make = namespace.pop("make")
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    code = next(constant for constant in make.__code__.co_consts if hasattr(constant, "co_code"))
+    weakref.finalize(code, linecache.cache.pop, file, None).atexit = False
+    return make

@@ -1,0 +1,1 @@
+"""A replayed forward that is differentiated from outside."""

@@ -1,0 +1,250 @@
+"""Gradients through a replayed forward.
+
+The capture's own autograd graph is kept, with each saved tensor turned into a window on the pool. A replay refills
+those bytes, so running that graph gives this call's gradients. Running it is one more function to warm up and capture.
+"""
+
+import contextlib
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor
+
+from graphtrack.compat import autograd, dispatcher, dynamo
+from graphtrack.compat.storage import Unobserved, stream_is_capturing
+from graphtrack.errors import GraphtrackError
+from graphtrack.memory.deferred import undisturbed
+from graphtrack.memory.devices import CPU
+from graphtrack.replay import interrupts
+from graphtrack.replay.autograd.activation_spill import Lease, Residence, SecondBackward
+from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.record.observers import watchers
+from graphtrack.replay.runtime import resizing
+from graphtrack.replay.runtime.cuda import Streams
+from graphtrack.replay.runtime.pool import LOCK
+from graphtrack.replay.runtime.workspaces import may_multiply
+
+HOOKED = "an output that another was computed from has a hook or `retain_grad`, and a graph keeps that gradient inside"
+
+
+@dataclass(slots=True)
+class Part:
+    """Outputs whose histories meet. In eager, each such part can be differentiated, and freed, on its own."""
+
+    outputs: list[str]  # variables
+    edges: list[Any]
+    leaves: list[Tensor]  # the stand-ins of the tensors that get gradients
+    interior: list[int]  # the positions of the outputs that another was computed from
+    contexts: list[Any]  # the nodes of the user's own `autograd.Function`s
+
+
+def parts_of(outputs: dict[str, Tensor], stand_ins: set[int], is_local: Callable[[Tensor], bool]) -> list[Part]:
+    history: nx.Graph[Any] = nx.Graph()
+    leaves: dict[Any, list[Tensor]] = defaultdict(list)
+    for variable, tensor in outputs.items():
+        known = tensor.grad_fn in history
+        history.add_edge(variable, tensor.grad_fn)
+        for node in () if known else autograd.nodes_behind(tensor.grad_fn):
+            if node.name() == "CheckpointFunctionBackward":
+                raise Obstacle("it uses reentrant checkpointing", "Pass `use_reentrant=False` to `checkpoint`.")
+            for following in (following for following, _ in node.next_functions if following is not None):
+                if (leaf := autograd.leaf_of(following)) is None:
+                    history.add_edge(node, following)
+                elif id(leaf) in stand_ins:
+                    leaves[node].append(leaf)
+                elif not is_local(leaf):
+                    cause = f"a {tuple(leaf.shape)} tensor that needs a gradient is in no argument, attribute or global"
+                    raise Obstacle(cause, "Pass it as an argument.")
+    parts = []
+    for nodes in nx.connected_components(history):
+        variables = [variable for variable in outputs if variable in nodes]
+        unique = {id(leaf): leaf for node in leaves if node in nodes for leaf in leaves[node]}
+        edges = [torch.autograd.graph.get_gradient_edge(outputs[variable]) for variable in variables]
+        fed = {edge for node in nodes if not isinstance(node, str) for edge in node.next_functions}
+        interior = [at for at, v in enumerate(variables) if (outputs[v].grad_fn, outputs[v].output_nr) in fed]
+        contexts = [
+            node for node in nodes if (cls := autograd.function_of(node)) and not cls.__module__.startswith("torch.")
+        ]
+        parts.append(Part(variables, edges, list(unique.values()), interior, contexts))
+    return parts
+
+
+class Backward:
+    """The backward of one part."""
+
+    def __init__(self, part: Part, residence: Residence, graphed: Callable[..., Any]) -> None:
+        self.residence = residence
+        self.interior = part.interior
+        self._contexts = [(vars(node), dict(vars(node))) for node in part.contexts]
+        roots = (*{autograd.function_of(node) for node in part.contexts}, *(live for live, _ in self._contexts))
+        run = _Differentiate(part, residence).run
+        self._keeping = graphed(run, roots, None)
+        self._freeing = graphed(run, roots, residence.recycling) if residence.recycling else self._keeping
+
+    def __call__(self, lease: Lease, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise GraphtrackError(
+                f"`{self.residence.name}` was replayed, and a replay cannot be differentiated twice "
+                "(`create_graph=True`). Call the plain function here, or capture the whole step, backward included."
+            )
+        with LOCK:
+            lease.reclaim()
+            for live, original in self._contexts:  # one `ctx` serves every call, and a backward may use it up
+                live.update({name: value for name, value in original.items() if live.get(name, live) is not value})
+            residence, keeps = self.residence, autograd.keeps_graph()
+            if keeps and residence.is_compiled:  # Inductor's backward may overwrite what it saved
+                residence.pool.vacate()
+            elif not keeps and residence.recycling:
+                residence.pool.evict()
+            result: tuple[Tensor | None, ...] = (self._keeping if keeps else self._freeing)(*grads)
+            return result
+
+
+class _Uncaptured(dispatcher.Mode):
+    """Around a backward that is not being captured.
+
+    Unless it is `passive`, a wrapper that a custom backward calls runs inline: a replay could overwrite the pool.
+    """
+
+    def __init__(self, unprimed: Streams | None, *, passive: bool) -> None:
+        super().__init__()
+        self.passive = passive
+        self._unprimed = unprimed
+
+    def prime_workspaces(self) -> None:
+        if (streams := self._unprimed) is not None:
+            self._unprimed = None
+            streams.prime_workspaces()
+
+    @dispatcher.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if may_multiply(op):
+            self.prime_workspaces()
+        # Efficient attention keeps its seed on the device in a capture, and on the host outside one.
+        if "efficient_attention" not in (name := str(op)):
+            return op(*args, **(kwargs or {}))
+        if "backward" in name:
+            return op(*_seeds_on(CPU, args), **(kwargs or {}))
+        results = op(*args, **(kwargs or {}))
+        return _seeds_on(results[0].device, results)  # a checkpoint compares them with those of the capture
+
+
+def _seeds_on(device: torch.device, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    with Unobserved():
+        return tuple(
+            v.to(device) if isinstance(v, Tensor) and not v.dim() and v.dtype is torch.int64 else v for v in values
+        )
+
+
+class _Differentiate:
+    def __init__(self, part: Part, residence: Residence) -> None:
+        self._part, self._residence = part, residence
+
+    def run(self, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        part, residence = self._part, self._residence
+        given = [(edge, grad) for edge, grad in zip(part.edges, grads, strict=True) if grad is not None]
+        if not given or not part.leaves:
+            return (None,) * len(part.leaves)
+        if residence.recycling is not None:
+            residence.recycling.restart()
+        users = residence.users() if part.contexts else 0
+        found = self._run(*zip(*given, strict=True))
+        for written in (watcher.written for watcher in watchers()):
+            for path in (path for number, path in residence.inputs.items() if number in written):
+                message = f"The backward of `{residence.name}` writes `{path}`, of which the graph has only a copy."
+                raise GraphtrackError(f"{message} Name that argument in `shared=`.")
+        if part.contexts and residence.users() > users:
+            gc.collect()
+        if part.contexts and residence.users() > users:
+            message = f"A custom backward in `{residence.name}` keeps a saved tensor, which the next call overwrites."
+            raise GraphtrackError(f"{message} Keep a clone of it.")
+        return found
+
+    def _run(self, edges: tuple[Any, ...], seeds: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+        residence, cuda = self._residence, self._residence.pool.cuda
+        eager_on_cuda = cuda is not None and not stream_is_capturing()
+        with interrupts.Held(), contextlib.ExitStack() as stack:
+            mode = _Uncaptured(cuda.streams if cuda and eager_on_cuda else None, passive=bool(watchers()))
+            if eager_on_cuda or (self._part.contexts and not watchers()):
+                stack.enter_context(mode)
+            if cuda is not None and eager_on_cuda:  # each node runs on its forward's stream
+                stack.enter_context(undisturbed())  # a graph that died now would take the workspaces with it
+                stack.enter_context(cuda.streams.on_capture_stream())
+            if self._part.contexts:
+                mode.prime_workspaces()  # a custom backward may call cuBLAS with no op
+                stack.enter_context(resizing.skipping(residence.keeps_memory))
+            if residence.is_compiled:
+                stack.enter_context(dynamo.without_donated_buffers())
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            with interrupts.Allowed():
+                found = torch.autograd.grad(edges, self._part.leaves, seeds, retain_graph=True, allow_unused=True)
+        dense = {at: grad for at, grad in enumerate(found) if grad is not None and grad.layout is torch.strided}
+        for grad in (grad for grad in dense.values() if eager_on_cuda and grad.is_cuda):
+            grad.record_stream(torch.cuda.current_stream(grad.device))
+        held = {at for at, grad in dense.items() if residence.holds(grad.untyped_storage())}
+        return tuple(grad.clone() if at in held else grad for at, grad in enumerate(found))
+
+
+class Replayed(torch.autograd.Function):
+    """Gives the outputs of a replay their history."""
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Backward, tuple[Tensor, ...], tuple[Tensor, ...]], *inputs: Tensor) -> Any:
+        ctx.backward, outputs, saved = job
+        ctx.shapes = [tensor.shape for tensor in inputs] if ctx.backward.residence.is_padded else None
+        ctx.interior = [weakref.ref(outputs[at]) for at in ctx.backward.interior]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return outputs
+
+    @staticmethod
+    @dispatcher.never_compiled  # a compiled function may call `backward()`, and the engine may run on its thread
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        token = ctx.saved_tensors[0]  # reading them all raises, as eager does, if one was written since
+        if any(autograd.is_hooked(output()) for output in ctx.interior):
+            raise GraphtrackError(f"In a replay of `{ctx.backward.residence.name}`, {HOOKED}. Call the plain function.")
+        found = ctx.backward(token.untyped_storage().graphtrack_lease, grads)
+        return None, *(found if ctx.shapes is None else map(_cut_to, found, ctx.shapes))
+
+
+def _cut_to(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
+    return grad if grad is None or grad.shape == shape else grad[tuple(map(slice, shape))]
+
+
+def attacher(residence: Residence, backwards: list[Backward]) -> Callable[..., list[Tensor]]:
+    """Returns `attach((outputs, inputs, saved), ...)`, with a triple for each part, which gives all the outputs."""
+    allocate, apply = dynamo.allocator(CPU), autograd.plain_apply(Replayed)
+
+    def attach(*parts: tuple[tuple[Tensor, ...], ...]) -> list[Tensor]:
+        token = allocate((0,), (1,), torch.uint8)
+        token.untyped_storage().graphtrack_lease = Lease(residence)  # type: ignore[attr-defined]
+        attached: list[Tensor] = []
+        for backward, (outputs, inputs, saved) in zip(backwards, parts, strict=True):
+            attached += apply((backward, outputs, (token, *saved)), *inputs)
+        return attached
+
+    return attach if torch.is_grad_enabled() else torch.enable_grad()(attach)
+
+
+class _Spent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: tuple[Tensor, ...], name: str, anchor: Tensor) -> Any:
+        ctx.function = name
+        return outputs
+
+    @staticmethod
+    @dispatcher.never_compiled
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise SecondBackward(ctx.function)
+
+
+def mark_spent(name: str, *outputs: Tensor) -> Any:
+    """For a loss that the function has differentiated itself: like eager's, it has a history that cannot be used."""
+    with torch.enable_grad():
+        return _Spent.apply(outputs, name, torch.empty(0, device="cpu", requires_grad=True))

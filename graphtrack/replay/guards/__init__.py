@@ -1,0 +1,1 @@
+"""What must be as it was for a graph to be replayed."""

@@ -1,0 +1,92 @@
+"""A digest of each slot, to tell whether a call meets a state that has been warmed up, and if not, what differs."""
+
+import reprlib
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graphtrack.compat.dynamo import significant_strides
+from graphtrack.memory.collector import uncollected
+from graphtrack.memory.layout import is_released
+from graphtrack.observe.oplog import dtype_name
+from graphtrack.observe.recorder import serial
+from graphtrack.replay.buckets import Padding
+from graphtrack.replay.guards.exact import contents
+from graphtrack.replay.record.journal import MAX_VALUE_NBYTES
+from graphtrack.replay.record.warmup import Lessons
+from graphtrack.replay.state.slots import SEQUENCES, Kind, is_value
+from graphtrack.replay.state.snapshot import Snapshot
+
+
+class Mark(NamedTuple):
+    kind: Kind
+    content: Hashable
+    place: Hashable = None  # where a tensor is, or which object it is
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is a number, or a length."""
+        return self.kind is Kind.SEQUENCE or (self.kind is Kind.VALUE and str(self.content).lstrip("-")[:1].isdigit())
+
+
+Marks = dict[str, Mark]
+
+
+@uncollected()
+def marks_of(snapshot: Snapshot, lessons: Lessons, padding: Padding | None) -> Marks:
+    marks, padded = {}, snapshot.padded(padding)
+    for slot in snapshot.slots:
+        value, kind = slot.value, slot.kind
+        if slot.write_only or slot.append_only or slot.parent is None:
+            continue
+        if kind is Kind.TENSOR or kind is Kind.ARRAY:
+            planned = slot in padded or lessons.is_planned(slot)
+            valued = slot.path in lessons.valued
+            if kind is Kind.ARRAY:
+                place = None if planned or valued else content_of(value, valued=True)
+            else:
+                place = None if planned or is_released(value) else (serial(value.untyped_storage()), value.data_ptr())
+            marks[slot.path] = Mark(kind, content_of(value, valued=valued), place)
+        elif kind is Kind.IDENTITY:
+            marks[slot.path] = Mark(kind, type(value).__name__, id(value))
+        elif kind is Kind.SAME:
+            marks[slot.path] = Mark(kind, slot.first and slot.first.path)
+        elif kind is not Kind.DICT or slot.keys is None:
+            marks[slot.path] = Mark(kind, content_of(value))
+    return marks
+
+
+def content_of(value: Any, *, valued: bool = False) -> Hashable:
+    is_array = issubclass(type(value), np.ndarray)
+    if is_array or issubclass(type(value), torch.Tensor):
+        layout = value.strides if is_array else (significant_strides(value), value.requires_grad, value.device)
+        is_small = valued and value.nbytes <= MAX_VALUE_NBYTES
+        can_read = is_small and (is_array or (value.is_cpu and not is_released(value)))
+        return tuple(value.shape), value.dtype, layout, hash(contents(value)) if can_read else None
+    if is_value(value):
+        return repr(value)
+    return len(value) if isinstance(value, (dict, set, *SEQUENCES)) else type(value).__name__
+
+
+def changed_paths(old: Marks, new: Marks) -> list[str]:
+    """Those that both have, outermost first. What comes and goes shows in its container's mark."""
+    return [path for path, mark in new.items() if old.get(path, mark) != mark]
+
+
+def describe_change(path: str, old: Mark, new: Mark) -> str:
+    if old.kind is new.kind and old.content == new.content:
+        what = {Kind.TENSOR: "is another tensor, or has moved", Kind.ARRAY: "has other values"}
+        return f"`{path}` {what.get(new.kind, 'is another object')}"
+    before, after = _in_words(old), _in_words(new)
+    return f"`{path}` has other values or strides" if before == after else f"`{path}` changed from {before} to {after}"
+
+
+def _in_words(mark: Mark) -> str:
+    content: Any = mark.content
+    if mark.kind in (Kind.TENSOR, Kind.ARRAY):
+        return f"{dtype_name(content[1])}{list(content[0])}"
+    if mark.kind is Kind.SAME:
+        return f"the same as `{content}`"
+    return f"{content} items" if isinstance(content, int) else reprlib.repr(content)[1:-1]

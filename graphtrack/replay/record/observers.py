@@ -1,0 +1,305 @@
+"""The two observers of a call's ops: the warm-up's takes notes, and the capture's decides."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from graphtrack.compat import cudnn, distributed, schemas
+from graphtrack.compat.dispatcher import call_kernel, modes
+from graphtrack.compat.storage import raw_stream, stream_is_capturing
+from graphtrack.liveness.records import Site
+from graphtrack.observe.fast_path import RoutineObserver
+from graphtrack.observe.observer import Call
+from graphtrack.observe.operators import describe, tensors_in
+from graphtrack.observe.recorder import Recorder, serial, storage_of
+from graphtrack.observe.sites import user_site
+from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
+from graphtrack.replay.record import rules
+from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.runtime.arena import aligned
+from graphtrack.replay.runtime.host_engine import HostProgram
+from graphtrack.replay.runtime.resizing import Resizes, keeps_size
+from graphtrack.replay.runtime.transfers import Checks, Uploads, host_check
+from graphtrack.replay.runtime.workspaces import Workspaces, call_on, may_multiply
+
+# Their temporaries are most of a call's memory, and the pool is sized from what the warm-up sees.
+_WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}
+_NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")
+_JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", cudnn.RNN, *_NORMALS)
+_TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
+
+
+class Watcher(RoutineObserver):
+    def __init__(self, recorder: Recorder, profile: Profile) -> None:
+        super().__init__(recorder)
+        self.profile = profile
+        self.workspaces = Workspaces()
+        self.rnn_dropout = False
+        self.groups: set[str] = set()  # the names of the process groups of its collectives
+
+    def note(self, call: Call) -> None:
+        if (group := rules.group_of(call)) is not None:
+            self.groups.add(distributed.name_of(group))
+        self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))
+        if call.writes:
+            self.written.update(serial(storage) for storage in map(storage_of, call.writes) if storage is not None)
+
+    def is_born(self, storage: UntypedStorage) -> bool:
+        record = self.recorder.find(serial(storage))
+        return record is not None and record.origin == "intermediate"
+
+
+def watchers() -> list[Watcher]:
+    """The observer of the warm-up or capture that is under way on this thread, if any."""
+    return [mode for mode in modes() if isinstance(mode, Watcher)]
+
+
+def _cuda_device(call: Call, tensors: list[Tensor]) -> torch.device | None:
+    device = call.kwargs.get("device")
+    if isinstance(device, torch.device) and device.type == "cuda":
+        return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return tensor.device
+    return None
+
+
+class WarmupObserver(Watcher):
+    """Changes nothing, and notes what a capture has to have ready."""
+
+    def __init__(self, recorder: Recorder, profile: Profile) -> None:
+        super().__init__(recorder, profile)
+        self.device = torch.device("cpu")
+        self.devices: set[torch.device] = set()
+        self.generators: list[torch.Generator] = []
+        self.upload_nbytes = 0
+        self.reads_on_host = False
+        self.allow_routine(self.device)
+
+    @staticmethod
+    def wants(op: Any) -> bool:
+        return schemas.reads_to_host(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN) or may_multiply(op)
+
+    def run(self, call: Call) -> Any:
+        self.note(call)
+        if call.touches_bytes:
+            tensors = tensors_in((call.args, call.kwargs) if call.kwargs else call.args)
+            if (device := _cuda_device(call, tensors)) is not None:
+                self._note_cuda(call, tensors, device)
+            self.look_inside(call)
+        return super().run(call)
+
+    def _note_cuda(self, call: Call, tensors: list[Tensor], device: torch.device) -> None:
+        self.device = device
+        self.allow_routine(device)
+        self.devices.add(device)
+        self.workspaces.note(call, device)
+        for tensor in tensors:
+            if tensor.is_cuda:
+                self.devices.add(tensor.device)
+            elif tensor.is_cpu and tensor.layout is torch.strided:
+                self.upload_nbytes += aligned(tensor.nbytes)
+        self.reads_on_host = self.reads_on_host or schemas.reads_to_host(call.function)
+        if call.kwargs.get("generator") is not None:
+            self.generators.append(call.kwargs["generator"])
+        if call.name in _WHOLE_LAYERS and not any(tensor.is_nested for tensor in tensors):
+            call.function = functools.partial(self._run_inside, call.function)
+
+    def _run_inside(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._inside(call_kernel, op, "cuda", args, kwargs)
+
+
+@dataclass(slots=True)
+class Setting:
+    """What the capture's observer needs to know of the call."""
+
+    name: str
+    device: torch.device
+    existing: dict[int, str]  # the tensors in slots and their stand-ins, by `id`, with their paths
+    on_numpy: Callable[[UntypedStorage], bool]  # meets memory that numpy owns; says whether it is a constant
+    on_as_strided: Callable[[Call], None]
+    resizes: Resizes
+    with_history: set[int] = field(default_factory=set)  # tensors through which an inner backward would leave the call
+    stream: int | None = None  # the handle of the one that captures
+    workspaces: int = 0  # how many private streams have one
+    uploads: Uploads | None = None
+    checks: Checks | None = None
+
+
+class CaptureObserver(Watcher):
+    """Sends each op to its engine, and raises `Obstacle` before one that no graph can hold."""
+
+    def __init__(self, recorder: Recorder, profile: Profile, setting: Setting) -> None:
+        super().__init__(recorder, profile)
+        self.setting = setting
+        self.host = HostProgram(self.is_born)
+        self.valued: set[int] = set()  # outside CPU storages whose values the graph has baked in
+        self.touched: set[int] = set()  # serial numbers, beside those in `read`
+        self.draws = False
+        self.opaque = False  # an op ran whose kernel may read tensors that it was not given
+        self.users_check: Site | None = None  # the last one of the user's own that was deferred
+        self.side_streams: set[torch.cuda.Stream] = set()
+        profile.on_resize = self._resize
+        if setting.stream is not None and not setting.with_history:
+            self.allow_routine(setting.device, setting.stream)
+
+    @staticmethod
+    def wants(op: Any) -> bool:
+        return bool(describe(op).written) or rules.has_rule(op) or str(op) in _JUDGED or may_multiply(op)
+
+    @property
+    def sees_all(self) -> bool:
+        """Whether every tensor that the call's kernels use was an argument of an observed op."""
+        return not self.opaque and "pointers" not in self.profile.seen
+
+    def run(self, call: Call) -> Any:
+        try:
+            return self._route(call)
+        except Obstacle as obstacle:
+            self.profile.obstacle = self.profile.obstacle or obstacle  # in case the user's code swallows it
+            raise
+
+    def _route(self, call: Call) -> Any:
+        tensors = tensors_in((call.args, call.kwargs))
+        self._check_tensors(call, tensors)
+        if not call.touches_bytes:
+            return self._run_view(call)
+        self.note(call)
+        self.draws = self.draws or rules.draws(call)
+        self.opaque = self.opaque or (call.kind == "aten" and not schemas.is_aten(call.function))
+        if self.users_check is not None and not all(self.is_born(t.untyped_storage()) for t in call.writes):
+            cause = "a check on the host decides whether it goes on to write its state"
+            raise Obstacle(cause, "Return the condition, or use `torch.where`.", site=self.users_check)
+        self.touched.update(serial(tensor.untyped_storage()) for tensor in tensors)
+        device = _cuda_device(call, tensors)
+        device = next((t.device for t in tensors if t.is_cuda and t.device != self.setting.device), device)
+        if device is not None and device != self.setting.device:
+            raise Obstacle(f"it uses both {self.setting.device} and {device}", "Capture one device's part.", retry=True)
+        if schemas.reads_to_host(call.function):
+            return self._read(call, tensors, on_host=device is None)
+        rules.check_shape(call)
+        if device is not None:
+            return self._run_cuda(call, tensors)
+        if call.kind == "launch" or rules.is_collective(call):
+            raise Obstacle(f"`{call.name}` cannot be recorded on the CPU", MOVE_OUT)
+        return self.host.perform(call, super().run)
+
+    def _check_tensors(self, call: Call, tensors: list[Tensor]) -> None:
+        setting = self.setting
+        for tensor in tensors:
+            if storage_of(tensor) is None or not (tensor.is_cuda or tensor.is_cpu) or tensor.is_quantized:
+                raise Obstacle(f"`{call.name}` is given a tensor that is not dense", "Use dense CPU or CUDA tensors.")
+            if id(tensor) in setting.with_history and torch.is_grad_enabled():
+                cause = f"its backward would go on through the history of `{setting.existing[id(tensor)]}`"
+                raise Obstacle(cause, "Detach that tensor, or compute it inside the function.")
+        records_history = call.writes and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        if records_history and call.kind == "aten" and rules.base_name(call).endswith("_"):
+            target = call.writes[0]
+            if not self.is_born(target.untyped_storage()) and (target.is_floating_point() or target.is_complex()):
+                name = setting.existing.get(id(target), "a tensor from outside the call")
+                raise Obstacle(f"it writes `{name}` in place with gradients on", "Use `torch.no_grad()`, or clone it.")
+
+    def _run_view(self, call: Call) -> Any:
+        name = rules.base_name(call)
+        if schemas.changes_metadata(call.function):
+            target = call.args[0]
+            resizes = name.startswith("resize") and not self.is_born(target.untyped_storage())
+            same = name == "resize_" and list(target.shape) == list(call.args[1])
+            if (id(target) in self.setting.existing or resizes) and not same and name != "detach_":
+                path = self.setting.existing.get(id(target), "a tensor from outside the call")
+                raise Obstacle(f"`{name}` changes the layout of `{path}`", "Do that before the call, or on a view.")
+        elif name == "inductor.resize_storage_bytes_.default":
+            if self.skips_resize(storage := call.args[0].untyped_storage(), call.args[1]):
+                call.function = lambda *args: None
+            else:
+                self._resize(storage)
+        elif name == "_lazy_clone":
+            raise Obstacle("`_lazy_clone` copies its tensor later, with no op that a graph could hold", "Use `clone`.")
+        elif name == "as_strided":
+            self.setting.on_as_strided(call)
+        elif name == "lift_fresh" and call.args[0].is_cpu:
+            storage = call.args[0].untyped_storage()
+            if storage.resizable() or self.setting.on_numpy(storage):
+                self.recorder.storage(storage, "intermediate")
+                self.host.literal(storage)
+        return super().run(call)
+
+    def skips_resize(self, storage: UntypedStorage, nbytes: int) -> bool:
+        self.recorder.storage(storage)  # so that it gets a guard, even if no op uses it
+        return keeps_size(storage, nbytes)
+
+    def _resize(self, storage: UntypedStorage) -> None:
+        if not self.is_born(storage):
+            self.setting.resizes.borrow(storage)
+            if storage.device.type == "cpu":
+                self.host.borrow(storage)
+
+    def bake(self, tensors: list[Tensor]) -> None:
+        """The graph is about to depend on the present values of CPU tensors."""
+        sources = self.host.sources(tensors) if all(tensor.is_cpu for tensor in tensors) else None
+        if sources is None or (sources and self.setting.device.type == "cpu"):
+            raise rules.host_read()
+        self.valued |= sources
+
+    def _read(self, call: Call, tensors: list[Tensor], *, on_host: bool) -> Any:
+        setting, is_truth = self.setting, call.name == "aten._local_scalar_dense.default"
+        if is_truth and (check := rules.deferrable_check()) is not None:
+            raises_on, error, text, is_users = check
+            if on_host:
+                self.host.add(host_check(raises_on, error, text, setting.name), tensors)
+                return super().run(call)
+            if setting.checks is not None:
+                self.users_check = user_site() if is_users else self.users_check
+                setting.checks.add(tensors[0], raises_on, error, text)
+                return not raises_on
+        if not on_host:
+            raise rules.host_read()
+        self.bake(tensors)
+        return super().run(call)
+
+    def _run_cuda(self, call: Call, tensors: list[Tensor]) -> Any:
+        rules.check_cuda(call, device := self.setting.device)
+        if raw_stream(device.index) != self.setting.stream:
+            if not stream_is_capturing():
+                cause = f"`{call.name}` runs on a stream that is not part of the capture"
+                raise Obstacle(cause, "Have that stream wait for the current one first, and the current one for it.")
+            self.side_streams.add(torch.cuda.current_stream())
+        target = call.kwargs.get("device")
+        if any(tensor.is_cpu for tensor in call.writes) or (target is not None and target.type == "cpu"):
+            raise rules.host_read()
+        if on_host := [tensor for tensor in tensors if tensor.is_cpu]:
+            name = rules.base_name(call)
+            if name in _TRANSFERS and not (name in rules.INDEXING and rules.has_mask(call)):
+                self._upload_arguments(call)
+            elif any(tensor.is_pinned() for tensor in on_host if tensor.dim()):
+                raise Obstacle(f"`{call.name}` reads pinned host memory", "Pass that tensor in on the device.")
+            else:
+                self.bake(on_host)
+        lane = self.workspaces.lane(device, self.setting.workspaces) if self.workspaces.note(call, device) else None
+        self.look_inside(call)
+        if call.name in _NORMALS:
+            call.function = _normal
+        if lane is not None:
+            call.function = functools.partial(call_on, lane, call.function)
+        return super().run(call)
+
+    def _upload_arguments(self, call: Call) -> None:
+        uploads = self.setting.uploads
+        assert uploads is not None
+
+        def moved(value: Any) -> Any:
+            return uploads.add(value, self.host) if isinstance(value, Tensor) and value.is_cpu else value
+
+        call.args = tuple([*map(moved, arg)] if isinstance(arg, list | tuple) else moved(arg) for arg in call.args)
+        call.kwargs.pop("pin_memory", None)
+
+
+def _normal(mean: Tensor | float, std: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+    """`torch.normal`'s own steps, without its check on the host that `std` is not negative."""
+    like = mean if isinstance(mean, Tensor) else std
+    shape = torch.broadcast_shapes(like.shape, std.shape)
+    return like.new_empty(shape).normal_(0, 1, generator=generator).mul_(std).add_(mean)

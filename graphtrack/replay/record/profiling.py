@@ -1,0 +1,220 @@
+"""Watches the Python side of a call, which the dispatcher does not see: which code runs, and what it calls."""
+
+import gc
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+
+from graphtrack.compat.dispatcher import never_compiled
+from graphtrack.observe.sites import PACKAGE, is_library
+from graphtrack.observe.source import GENERATED
+from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
+from graphtrack.replay.record import rules
+from graphtrack.replay.state.mentions import Mentions
+from graphtrack.replay.state.names import Names
+
+_WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"}
+# Methods of a storage that use its bytes, or give it other memory, with no op.
+_SHARING = {"_share_fd_cpu_", "_share_filename_cpu_"}
+_UNSEEN = {"_byteswap", "_set_from_file", "_write_file", "_swap_data_ptr_", "_resize_with_addr_"}
+_KNOWN_MODULES = {"torch", "numpy", "triton", *sys.stdlib_module_names}
+
+# Beneath these files nothing is the call's own doing.
+_OWN_MEMORY = ("graphtrack/memory/", "triton_kernels/")
+_BOOKKEEPING = ("<frozen importlib", *(f"{os.sep}{name}" for name in ("logging/", "warnings.py", "linecache.py")))
+_COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_LANDMARKS = {
+    ("runtime/cuda.py", "prime_workspaces"): "bookkeeping",
+    ("torch/autograd/__init__.py", "backward"): "backward",
+    ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
+    ("torch/_tensor_str.py", "_str"): "prints",
+    ("torch/_tensor.py", "__dlpack__"): "exports",
+    ("torch/serialization.py", "save"): "saves",
+    ("torch/storage.py", "__deepcopy__"): "deepcopy",
+    ("torch/_tensor.py", "register_hook"): "hooks",
+    ("torch/nn/parallel/distributed.py", "forward"): "ddp",
+    ("triton/runtime/autotuner.py", "_bench"): "compiles",
+    ("triton/runtime/jit.py", "run"): "launches",
+    ("torch/_inductor/runtime/triton_heuristics.py", "run"): "launches",
+}
+
+
+class Profile:
+    """A `sys.setprofile` hook. While capturing, it raises `Obstacle` before a call that a replay would leave out."""
+
+    def __init__(self, names: Names, *, capturing: bool = False, host: bool = False) -> None:
+        self.names = names
+        self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
+        self.obstacle: Obstacle | None = None
+        self.events: set[int] = set()  # the `id`s of the CUDA events that were there before the call
+        self.on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None  # may raise `Obstacle`
+        self._capturing = capturing
+        self._host = host
+        self._codes: dict[int, tuple[Any, str | None, Mentions | None]] = {}
+        self._beneath: FrameType | None = None
+        self._previous: Any = None
+        self._thread = threading.get_ident()
+        self._collecting = False
+
+    def __enter__(self) -> "Profile":
+        self._previous = sys.getprofile()
+        gc.callbacks.insert(0, self._pause)
+        gc.callbacks.append(self._resume)
+        sys.setprofile(self.hook)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        sys.setprofile(None)
+        gc.callbacks.remove(self._pause)
+        gc.callbacks.remove(self._resume)
+        self._beneath = None
+        if hasattr(self._previous, "enable"):  # cProfile's hook is not a Python callable
+            self._previous.enable()
+        else:
+            sys.setprofile(self._previous)
+
+    @never_compiled
+    def _pause(self, phase: str, info: object) -> None:
+        """The collector's callbacks and finalizers can run at any line, and are not the call's."""
+        if phase == "start" and threading.get_ident() == self._thread:
+            self._collecting = True
+
+    @never_compiled
+    def _resume(self, phase: str, info: object) -> None:
+        if phase == "stop":
+            self._collecting = False
+
+    @never_compiled
+    def hook(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "c_return" or self._collecting:
+            return
+        if self._beneath is not None:
+            if frame is self._beneath and event == "return":
+                self._beneath = None
+        elif event == "call":
+            _, role, _ = self._codes.get(id(frame.f_code)) or self._meet(frame)
+            if role is not None:
+                self._enter(frame, role)
+        elif event == "c_call" or event == "return":
+            _, _, reflective = self._codes.get(id(frame.f_code), _NOTHING)
+            if reflective is not None and (event == "return" or callee in _REFLECTION):
+                self.names.resolve_reflection(frame, reflective)
+            if event == "c_call":
+                self._judge(frame, callee)
+
+    def _meet(self, frame: FrameType) -> tuple[Any, str | None, Mentions | None]:
+        code, mentions = frame.f_code, None
+        file = code.co_filename
+        role = next(
+            (role for (end, name), role in _LANDMARKS.items() if name == code.co_name and file.endswith(end)), None
+        )
+        if file.endswith(_COMPILERS):
+            role = "compiles"
+        elif is_library(file) and any(part in file for part in _BOOKKEEPING + _OWN_MEMORY):
+            role = "bookkeeping"
+        elif not file.startswith((PACKAGE, GENERATED)):
+            mentions = self.names.add(code, frame.f_globals)
+            if not (mentions.naming_variables or mentions.reflected):
+                mentions = None
+        self._codes[id(code)] = code, role, mentions
+        return code, role, mentions
+
+    def _enter(self, frame: FrameType, role: str) -> None:
+        self.seen.add(role)
+        if role in ("bookkeeping", "compiles", "launches", "prints"):
+            self._beneath = frame
+        if role == "traced":
+            self.names.traced = True
+        elif role == "prints":
+            self._refuse("it formats a tensor, which reads it on the host", ON_DEVICE)
+        elif role == "exports" and frame.f_locals["self"].is_cpu and not rules.is_inside_op():
+            self._refuse("it hands a CPU tensor to other code through DLPack", "Make that code a custom op.")
+        elif role == "saves":
+            self._refuse("it calls `torch.save`, which a replay would not", MOVE_OUT)
+        elif role == "deepcopy" and frame.f_locals["self"].nbytes():
+            self._refuse("`copy.deepcopy` allocates a tensor with no op", "Use `.detach().clone()`.")
+        elif role == "ddp":
+            self._refuse("it calls DistributedDataParallel", "Wrap the inner module, and put DDP around the wrapper.")
+        elif role == "compiles" and frame.f_code.co_name in ("_compile", "compile_fx_inner", "_bench"):
+            self._refuse("a callee compiles again during the capture", "Make its guards hold.", retry=True)
+
+    def _judge(self, frame: FrameType, callee: Any) -> None:
+        owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
+        kind = type(owner)
+        if kind in _CONTAINERS:
+            return
+        if issubclass(kind, torch.Tensor):
+            self._judge_tensor_method(frame, owner, name)
+        elif kind is torch.UntypedStorage:
+            self._judge_storage_method(owner, name)
+        elif kind is torch.Generator:
+            if name in ("manual_seed", "seed"):
+                self._refuse("it seeds a random generator", "Seed it before the call.")
+            elif name in ("get_state", "set_state", "set_offset"):
+                self.seen.add("rewinds")
+        elif name in _WAITS or (name in ("synchronize", "query") and issubclass(kind, torch.Stream | torch.Event)):
+            self._refuse("it waits for the device", MOVE_OUT)
+        elif name in ("record", "wait") and id(owner) in self.events:
+            self._refuse("it records or waits for an event from outside the call", "Do that before or after the call.")
+        elif name in ("_pack_padded_sequence", "_pad_packed_sequence") and self._host:
+            self._refuse("packing sequences gives a shape that depends on the data", MOVE_OUT)
+        elif issubclass(kind, random.Random) and name not in ("getstate", "setstate"):
+            self._refuse("it draws from Python's `random`", "Draw outside and pass the value in, or use torch's.")
+        elif name in ("register_hook", "register_prehook"):
+            self.seen.add("hooks")
+        else:
+            module = getattr(callee, "__module__", None) or kind.__module__
+            is_extension = module.partition(".")[0] not in _KNOWN_MODULES and not isinstance(owner, _CONTAINER_TYPES)
+            if is_extension or name == "_cuda_getCurrentBlasHandle":
+                self.seen.add("extension")  # it may call cuBLAS with no op
+            if not is_library(frame.f_code.co_filename):
+                self._judge_function(name, module, is_extension)
+
+    def _judge_tensor_method(self, frame: FrameType, tensor: Any, name: str) -> None:
+        if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
+            self._refuse(f"`.{name}()` reads a tensor on the host", ON_DEVICE)
+        elif name == "retain_grad":
+            self.seen.add("hooks")
+        elif name == "data_ptr" and not is_library(frame.f_code.co_filename):
+            self.seen.add("pointers")
+            if self._host:
+                self._refuse("it takes `.data_ptr()`, and on the CPU only torch's ops can be recorded", MOVE_OUT)
+
+    def _judge_storage_method(self, storage: Any, name: str) -> None:
+        if name in _SHARING and not storage.is_shared():
+            self._refuse("it moves a tensor to shared memory", "Call `share_memory_()` outside the function.")
+        elif name in _UNSEEN:
+            self._refuse(f"it calls a storage's `{name}`, which a replay would not", MOVE_OUT)
+        elif name == "resize_":
+            try:
+                self.on_resize(storage)
+            except Obstacle as obstacle:
+                self._refuse(obstacle.cause, obstacle.remedy)
+
+    def _judge_function(self, name: str, module: str, is_extension: bool) -> None:
+        package = module.partition(".")[0]
+        if package == "time" or (package == "datetime" and name in ("now", "utcnow", "today")):
+            self._refuse(f"it calls `{module}.{name}`, which a replay would not", MOVE_OUT)
+        elif name in ("print", "open", "input") and package in ("builtins", "io", "_io"):
+            self._refuse(f"it calls `{name}`, which a replay would not", MOVE_OUT)
+        elif package == "numpy":
+            self.seen.add("numpy")
+        elif is_extension:
+            self.seen.add("pointers")  # it may launch kernels on any tensor that it is given
+
+    def _refuse(self, cause: str, remedy: str, *, retry: bool = False) -> None:
+        if self._capturing:
+            self.obstacle = self.obstacle or Obstacle(cause, remedy, retry=retry)
+            raise self.obstacle
+
+
+_NOTHING = (None, None, None)
+_REFLECTION = (getattr, hasattr, setattr, delattr, vars)
+_CONTAINER_TYPES = (dict, list, tuple, str, set, frozenset, type)
+_CONTAINERS = frozenset(_CONTAINER_TYPES[:-1])

@@ -1,0 +1,188 @@
+"""Which ops no graph can hold, judged by their arguments before they run."""
+
+import functools
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphtrack.compat import dispatcher, distributed, schemas
+from graphtrack.errors import GraphtrackError
+from graphtrack.liveness.text import format_site
+from graphtrack.observe.observer import Call
+from graphtrack.observe.sites import is_library, site_of, user_site
+from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
+from graphtrack.replay.state.mentions import catches, raising_branch
+
+INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
+# On CUDA these copy a status or a bound back to the host, though nothing in their schema says so.
+_WAITS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_matrix_exp", "_linalg_check_errors"}
+_READ_THEIR_VALUE = {"masked_fill_.Tensor", "masked_fill.Tensor", "index_fill_.int_Tensor", "index_fill.int_Tensor"}
+_SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc", *INDEXING}
+_OUTERMOST = os.path.join("record", "capture.py")  # where the captured function is called
+_MASKS = (torch.bool, torch.uint8)
+
+_FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
+_CAPTURABLE = "Make the optimizer with `capturable=True` and a tensor `lr` (on the CPU, with `fused=True`)."
+
+
+def base_name(call: Call) -> str:
+    return call.name.split(".")[1] if call.name.startswith("aten.") else call.name
+
+
+@functools.lru_cache(maxsize=4096)
+def has_rule(op: Any) -> bool:
+    """Whether anything here may refuse an ATen operator, or take note of it."""
+    overload = str(op).removeprefix("aten.")
+    name = overload.partition(".")[0]
+    waits = name in _WAITS | _SOMETIMES_WAIT or name.startswith("_to_sparse") or overload in _READ_THEIR_VALUE
+    return waits or schemas.has_dynamic_shape(op) or schemas.is_random(op) or schemas.reads_to_host(op)
+
+
+def check_shape(call: Call) -> None:
+    """Refuse an op whose result's shape depends on values."""
+    name = base_name(call)
+    if not schemas.has_dynamic_shape(call.function) or call.kwargs.get("output_size") is not None:
+        return
+    if name in INDEXING and not _masks(call):
+        return
+    if name == "one_hot" and len(call.args) > 1 and call.args[1] > 0:
+        return
+    what = "indexing with a mask" if name in INDEXING else f"`{name}`"
+    raise Obstacle(f"{what} gives a shape that depends on the data", _FIXED_SHAPE)
+
+
+def is_collective(call: Call) -> bool:
+    return call.name.startswith(("c10d.", "_c10d_functional."))
+
+
+def group_of(call: Call) -> Any | None:
+    return distributed.group_of(call.function, call.args, call.kwargs) if is_collective(call) else None
+
+
+def draws(call: Call) -> bool:
+    """Whether the op uses up random numbers. Attention and RNN ops are tagged so even with no dropout."""
+    if not schemas.is_random(call.function):
+        return False
+    given = (
+        dict(zip((a.name for a in dispatcher.schema(call.function).arguments), call.args, strict=False)) | call.kwargs
+    )
+    return bool(given.get("dropout_p", given.get("dropout", "attention" not in call.name)))
+
+
+def check_cuda(call: Call, device: torch.device) -> None:
+    """Refuse an op whose CUDA kernel would make the host wait."""
+    if schemas.is_aten(call.function) and not has_rule(call.function):
+        return
+    name, args = base_name(call), call.args
+    if (group := group_of(call)) is not None and "nccl" not in (backend := distributed.backend_of(group, device)):
+        raise Obstacle(f"`{name}` runs on {backend}, whose work no graph can hold", "Use NCCL, or call it outside.")
+    if name in INDEXING and (masks := _masks(call)):
+        indices = [index for index in args[1] if index is not None]
+        fills = len(args) > 2 and args[2].is_cpu and args[2].numel() == 1 and not any(args[3:4])
+        if not (fills and len(indices) == 1 and masks[0].is_cuda):  # that one case becomes `masked_fill_`
+            raise Obstacle("assigning through a mask counts its entries on the host", _FIXED_SHAPE)
+    elif (
+        name in _WAITS
+        or (call.kind == "aten" and dispatcher.schema(call.function) is None)  # `cond` and its like
+        or (name in ("linspace", "logspace") and any(isinstance(a, torch.Tensor) and a.is_cuda for a in args))
+        or (name in ("searchsorted", "bucketize") and ("Scalar" in call.name or call.kwargs.get("sorter") is not None))
+        or name.startswith("_to_sparse")
+        or (name == "histc" and not any(args[2:]))
+        or (call.name.removeprefix("aten.") in _READ_THEIR_VALUE and args[-1].is_cuda)
+    ):
+        raise Obstacle(f"`{name}` waits for the device", MOVE_OUT)
+
+
+def _masks(call: Call) -> list[torch.Tensor]:
+    return [index for index in call.args[1] if index is not None and index.dtype in _MASKS]
+
+
+def has_mask(call: Call) -> bool:
+    return bool(_masks(call))
+
+
+def in_optimizer(frame: FrameType | None) -> bool:
+    while frame is not None and is_library(frame.f_code.co_filename):
+        file = frame.f_code.co_filename
+        if f"{os.sep}optim{os.sep}" in file and not file.endswith(("swa_utils.py", "lr_scheduler.py")):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def host_read() -> Obstacle:
+    if in_optimizer(sys._getframe()):
+        return Obstacle("the optimizer reads its step count or learning rate on the host", _CAPTURABLE)
+    return Obstacle("it reads a tensor's value on the host (`.item()`, `if tensor:`, `.cpu()`)", ON_DEVICE)
+
+
+def failed(error: Exception) -> Obstacle:
+    """The obstacle for an exception that came out of a capture."""
+    traceback, site = error.__traceback__, None
+    while traceback is not None:
+        if not is_library(traceback.tb_frame.f_code.co_filename):
+            site = site_of(traceback.tb_frame)
+        traceback = traceback.tb_next
+    text = " ".join(str(error).split())
+    if "capturable" in text:
+        return Obstacle("the optimizer is not capturable", _CAPTURABLE, site=site)
+    if "leaf Variable that requires grad" in text:  # a stand-in is a leaf, though the real input need not be
+        return Obstacle("it writes an argument in place with gradients on", "Clone it first.", site=site)
+    out_of_memory = isinstance(error, torch.OutOfMemoryError)
+    cause = f"its capture raised {type(error).__name__}: {text[:300].rstrip('.')}"
+    remedy = "Free some device memory." if out_of_memory else "Move that out of the function."
+    return Obstacle(cause, remedy, site=site, retry=True, out_of_memory=out_of_memory)
+
+
+def _dispatching_frame() -> FrameType | None:
+    """The frame that called the op under way."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return None if frame is None else frame.f_back
+
+
+def is_inside_op() -> bool:
+    return _dispatching_frame() is not None
+
+
+def called_by_user() -> bool:
+    frame = _dispatching_frame()
+    return frame is not None and (
+        not is_library(frame.f_code.co_filename) or "<eval_with_key" in frame.f_code.co_filename
+    )
+
+
+def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
+    """If the host read under way only decides whether to raise: the value that raises, the error, its text,
+    and whether the check is the user's own."""
+    reader = _dispatching_frame()
+    if reader is None or (branch := raising_branch(reader)) is None:
+        return None
+    frame, raises_on, error = branch
+    caller = frame.f_back
+    while caller is not None and not caller.f_code.co_filename.endswith(_OUTERMOST):
+        if not is_library(caller.f_code.co_filename) and catches(caller.f_code, caller.f_lasti):
+            return None
+        caller = caller.f_back
+    check, user = site_of(frame), user_site()
+    text = f"the check `{check.text}` at {format_site(check)} failed"
+    if user is not None and user != check:
+        text += f"\n  reached from {format_site(user)}   {user.text}"
+    return raises_on, _check_error(error), text, not is_library(check.file)
+
+
+def _check_error(original: type[Exception]) -> Any:
+    """A GraphtrackError that an `except` for the check's own error still catches."""
+    plain = next(base for base in original.__mro__ if base.__module__ == "builtins")
+    try:
+        return type(
+            original.__name__,
+            (GraphtrackError, original),
+            {"__init__": vars(plain).get("__init__", Exception.__init__)},
+        )
+    except TypeError:
+        return GraphtrackError

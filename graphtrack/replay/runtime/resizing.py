@@ -1,0 +1,67 @@
+"""What becomes of a call's `storage.resize_`. A replay resizes nothing, and a capture must lose nobody's bytes."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import UntypedStorage
+
+from graphtrack.compat.patches import Patch, Patches
+from graphtrack.observe.recorder import serial
+from graphtrack.replay.obstacle import Obstacle
+
+_REMEDY = "Resize it outside the function, or have it empty before and after each call."
+
+
+class Resizes:
+    """A storage from outside that is empty before and after the call, as a gathered weight is, is only borrowed."""
+
+    def __init__(self, name_of: Callable[[UntypedStorage], str]) -> None:
+        self._name_of = name_of
+        self._borrowed: dict[int, UntypedStorage] = {}
+
+    def borrow(self, storage: UntypedStorage) -> None:
+        """Raises `Obstacle` if the storage has bytes from before the call."""
+        if serial(storage) not in self._borrowed and storage.nbytes():
+            raise self._obstacle(storage)
+        self._borrowed[serial(storage)] = storage
+
+    def undo(self) -> Obstacle | None:
+        """Empty the borrowed storages. It is an obstacle if the call has not done so itself."""
+        full = [storage for storage in self._borrowed.values() if storage.nbytes()]
+        self._borrowed.clear()
+        for storage in full:
+            storage.resize_(0)
+        return self._obstacle(full[0]) if full else None
+
+    def _obstacle(self, storage: UntypedStorage) -> Obstacle:
+        return Obstacle(f"it resizes the storage of {self._name_of(storage)}", _REMEDY)
+
+
+class _Skips(threading.local):
+    rules: tuple[Callable[[UntypedStorage, int], bool], ...] = ()
+
+
+def _resize(resize: Any, storage: UntypedStorage, nbytes: int) -> Any:
+    return storage if any(rule(storage, nbytes) for rule in _skips.rules) else resize(storage, nbytes)
+
+
+_skips, _HOOK = _Skips(), Patches(Patch("torch.storage", "UntypedStorage", "resize_", _resize))
+
+
+@contextlib.contextmanager
+def skipping(rule: Callable[[UntypedStorage, int], bool]) -> Iterator[None]:
+    """On this thread, `storage.resize_(nbytes)` does nothing where `rule(storage, nbytes)` holds."""
+    _HOOK.acquire()
+    before, _skips.rules = _skips.rules, (*_skips.rules, rule)
+    try:
+        yield
+    finally:
+        _skips.rules = before
+        _HOOK.release()
+
+
+def keeps_size(storage: UntypedStorage, nbytes: int) -> bool:
+    """Such a resize is worth skipping: torch would move the bytes to new memory all the same."""
+    return type(nbytes) is int and nbytes == storage.nbytes()

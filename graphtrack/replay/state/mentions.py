@@ -1,0 +1,220 @@
+"""What a code object could read and write, and what it does with a truth value, from its bytecode."""
+
+import builtins
+import dis
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from graphtrack.observe.sites import is_library
+
+APPEND = object()  # among a container's keys: it is appended to
+Keys = frozenset[object] | None  # the constant keys that a container is used with; None if it is used in any other way
+
+_VARIABLES = {"LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"}
+_REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "vars"}
+_COMPUTING = ("FORMAT_", "BINARY_", "BUILD_", "CALL_METHOD", "POP_JUMP", "JUMP_IF")
+_NOISE = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "KW_NAMES", "RESUME", "NOT_TAKEN"}
+
+
+class Instruction(NamedTuple):
+    op: str
+    argument: Any
+    offset: int
+
+
+@dataclass(slots=True)
+class Mentions:
+    """The names in one code object."""
+
+    loaded: set[str] = field(default_factory=set)  # attributes read for their value
+    called: set[str] = field(default_factory=set)  # attributes that are only called
+    stored: set[str] = field(default_factory=set)
+    globals: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    keys: dict[str, Keys] = field(default_factory=dict)  # by attribute, global or cell
+    local_keys: dict[str, Keys] = field(default_factory=dict)
+    naming_variables: list[str] = field(default_factory=list)  # `name` in `getattr(x, name)`
+    reflects_on_anything: bool = False  # it computes an attribute of an object that no chain of names leads to
+    reflected: list[tuple[str, ...]] = field(default_factory=list)  # `a.b` in `vars(a.b)` or `getattr(a.b, f"w{i}")`
+
+
+def _instructions(code: CodeType) -> Iterator[Instruction]:
+    """The code's instructions, spelled the same on every Python version."""
+    for found in dis.get_instructions(code):
+        op, argument = found.opname.replace("_BORROW", "").replace("LOAD_FAST_CHECK", "LOAD_FAST"), found.argval
+        if op in ("LOAD_FAST_LOAD_FAST", "STORE_FAST_LOAD_FAST"):
+            yield Instruction(op.removesuffix("_LOAD_FAST"), argument[0], found.offset)
+            op, argument = "LOAD_FAST", argument[1]
+        elif op == "LOAD_ATTR" and "NULL|self" in found.argrepr:
+            op = "LOAD_METHOD"
+        elif op == "BINARY_OP" and found.argrepr == "[]":
+            op = "BINARY_SUBSCR"
+        if op not in _NOISE:
+            yield Instruction(op, argument, found.offset)
+
+
+def merge_keys(table: dict[str, Keys], name: str, keys: Keys) -> None:
+    known = table.get(name, frozenset())
+    table[name] = None if known is None or keys is None else known | keys
+
+
+def _keys_used(after: list[Instruction]) -> Keys:
+    """How the value on top of the stack is used by the instructions that come next."""
+    ops = [instruction.op for instruction in after]
+    if ops[:1] == ["LOAD_CONST"] and (
+        ops[1:2] in (["BINARY_SUBSCR"], ["STORE_SUBSCR"]) or ops[1:4] == ["COPY", "COPY", "BINARY_SUBSCR"]
+    ):
+        return frozenset([after[0].argument]) if isinstance(after[0].argument, str) else None
+    if ops[:1] == ["LOAD_METHOD"] and after[0].argument == "append":
+        return frozenset([APPEND])
+    constant_call = ops[1:3] == ["LOAD_CONST", "CALL"] or ops[1:4] == ["LOAD_CONST", "LOAD_CONST", "CALL"]
+    if ops[:1] == ["LOAD_METHOD"] and after[0].argument == "get" and constant_call:
+        return frozenset([after[1].argument])
+    return None
+
+
+def _note_reflection(mentions: Mentions, name: str, after: list[Instruction]) -> None:
+    """Note which attribute a call of `getattr` or its like can mean."""
+    operands = after[: next((at for at, i in enumerate(after) if i.op.startswith("CALL")), len(after))]
+    length = next((at for at, i in enumerate(operands) if at and i.op != "LOAD_ATTR"), len(operands))
+    chain, rest = operands[:length], operands[length:]
+    follows = [i.op for i in rest[1:]]
+    simple = not any(i.op.startswith(_COMPUTING) for i in rest) and set(follows[1:]) <= {"LOAD_ATTR"}
+    simple = simple and follows[:1] not in (["LOAD_ATTR"], ["LOAD_METHOD"])
+    if simple and rest and rest[0].op == "LOAD_CONST":
+        return  # among the code's strings
+    if simple and rest and rest[0].op in ("LOAD_FAST", "LOAD_DEREF"):
+        mentions.naming_variables.append(rest[0].argument)
+        return
+    if chain and chain[0].op in _VARIABLES:
+        mentions.reflected.append(tuple(i.argument for i in chain))
+    # The object may be `layers[i]` or `get()`, of which the chain is only the start.
+    ends_in_chain = bool(rest) and rest[0].op.startswith("LOAD_") and "BINARY_SUBSCR" not in follows[:3]
+    is_constant = len(operands) > 1 and any(i.op == "LOAD_CONST" and isinstance(i.argument, str) for i in operands[-2:])
+    if not ends_in_chain and not is_constant and (rest or name != "vars"):
+        mentions.reflects_on_anything = True
+
+
+def _chain_before(instructions: list[Instruction], at: int) -> tuple[str, ...] | None:
+    start = at - 1
+    while start > 0 and instructions[start].op == "LOAD_ATTR":
+        start -= 1
+    return tuple(i.argument for i in instructions[start:at]) if instructions[start].op in _VARIABLES else None
+
+
+@functools.lru_cache(maxsize=8192)
+def mentions_of(code: CodeType) -> Mentions:
+    instructions, found = list(_instructions(code)), Mentions()
+    for at, (op, name, _) in enumerate(instructions):
+        if op in ("LOAD_ATTR", "IMPORT_FROM", "LOAD_SUPER_ATTR"):
+            found.loaded.add(name)
+        elif op == "LOAD_METHOD":
+            found.called.add(name)
+        elif op in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"):
+            found.stored.add(name)
+        elif op == "MATCH_CLASS":
+            found.reflects_on_anything = True
+        elif op == "IMPORT_NAME":
+            found.imports.add(name)
+        if op in _VARIABLES or op in ("LOAD_ATTR", "IMPORT_FROM"):
+            keys = _keys_used(instructions[at + 1 : at + 5])
+            merge_keys(found.local_keys if op == "LOAD_FAST" else found.keys, name, keys)
+            contains = instructions[at + 1].op == "CONTAINS_OP"
+            # `nn.Module` passes its `__dict__` around, but only to look up the one name that it was given.
+            is_whole = name == "__dict__" and keys is None and not contains and not is_library(code.co_filename)
+            if is_whole and (chain := _chain_before(instructions, at)):
+                found.reflected.append(chain)
+        if op in ("LOAD_GLOBAL", "LOAD_NAME"):
+            found.globals.add(name)
+            if name in _REFLECTION:
+                found.reflects_on_anything |= instructions[at - 1].op in (
+                    "LOAD_GLOBAL",
+                    "LOAD_ATTR",
+                    "LOAD_METHOD",
+                ) and (instructions[at - 1].argument in ("reduce", "map", "partial"))
+                _note_reflection(found, name, instructions[at + 1 : at + 40])
+    if not {*_REFLECTION, "__dict__", "__setattr__", "__getattribute__", "attrgetter"}.isdisjoint(code.co_names):
+        for text in (c for c in code.co_consts if isinstance(c, str) and c.isidentifier()):
+            found.loaded.add(text)
+            found.keys[text] = None
+    return found
+
+
+def _global(frame: FrameType, name: str) -> Any:
+    return frame.f_globals.get(name, getattr(builtins, name, None))
+
+
+def _global_call(frame: FrameType) -> tuple[Any, int] | None:
+    """If `frame` is calling a global by its name: that object, and the offset of the call."""
+    found = list(dis.get_instructions(frame.f_code))
+    at = max(at for at, i in enumerate(found) if i.offset <= frame.f_lasti)
+    call = found[at + (found[at].opname == "PRECALL")]
+    if call.opname != "CALL" or (span := call.positions) is None or span.col_offset is None:
+        return None
+    # The name begins where the call does, and so would an attribute of it, an item or another call.
+    start = span.lineno, span.col_offset
+    heads = [i for i in found[:at] if i.positions and (i.positions.lineno, i.positions.col_offset) == start]
+    heads = [i for i in heads if i.opname not in _NOISE]
+    return (_global(frame, heads[0].argval), call.offset) if [i.opname for i in heads] == ["LOAD_GLOBAL"] else None
+
+
+def _tester(frame: FrameType) -> tuple[FrameType, int] | None:
+    """The frame that goes on to use the truth value which `frame` is taking, and the position of that use.
+
+    It follows `bool(x)`, also out of a helper that returns it.
+    """
+    instructions = list(_instructions(frame.f_code))
+    if (call := _global_call(frame)) is None:
+        return next(((frame, at) for at, i in enumerate(instructions) if i.offset == frame.f_lasti), None)
+    is_direct = call[0] is bool
+    while is_direct:
+        at = next(at for at, i in enumerate(instructions) if i.offset > call[1])
+        if instructions[at].op != "RETURN_VALUE":
+            return frame, at
+        if frame.f_back is None or (call := _global_call(frame.f_back)) is None:
+            break
+        is_direct, frame = getattr(call[0], "__code__", None) is frame.f_code, frame.f_back
+        instructions = list(_instructions(frame.f_code))
+    return None
+
+
+def raising_branch(reader: FrameType) -> tuple[FrameType, bool, type[Exception]] | None:
+    """If `reader` takes a truth value only to raise: the frame that would, the value that raises, and the error."""
+    if (tester := _tester(reader)) is None:
+        return None
+    frame, at = tester
+    instructions = list(_instructions(frame.f_code))
+    at += instructions[at].op == "TO_BOOL"
+    jump = instructions[at]
+    if not (jump.op.startswith("POP_JUMP") and jump.op.endswith(("_TRUE", "_FALSE"))):
+        return None
+    jumps_on = jump.op.endswith("_TRUE")
+    taken = [i for i in instructions if i.offset >= jump.argument]
+    for truth, branch in ((jumps_on, taken), (not jumps_on, instructions[at + 1 :])):
+        error: type[Exception] | None = None
+        for op, name, offset in branch:
+            if op == "RAISE_VARARGS" and not catches(frame.f_code, offset):
+                return frame, truth, error or RuntimeError
+            if "JUMP" in op or op.startswith(("RETURN", "RAISE", "FOR_ITER", "YIELD", "STORE_", "POP_TOP")):
+                break
+            if op == "LOAD_ASSERTION_ERROR" or (op == "LOAD_COMMON_CONSTANT" and error is None):
+                error = AssertionError
+            elif op == "LOAD_GLOBAL" and error is None:
+                value = _global(frame, name)
+                error = value if isinstance(value, type) and issubclass(value, Exception) else None
+    return None
+
+
+def catches(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at `offset` is inside a `try`, as opposed to a `with` or nothing."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    instructions, seen = list(_instructions(code)), set()
+    while (entry := next((e for e in entries if e.start <= offset < e.end), None)) and entry.target not in seen:
+        seen.add(offset := entry.target)
+        handler = [i.op for i in instructions if i.offset >= offset][:2]
+        if handler[0] == "PUSH_EXC_INFO" and handler[1] != "WITH_EXCEPT_START":
+            return True
+    return False

@@ -1,0 +1,80 @@
+"""The function that is being graphed, and its slots at one moment."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from graphtrack.replay.buckets import Padding
+from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.state.slots import Kind, Slot
+
+if TYPE_CHECKING:
+    from graphtrack.replay.autograd.saving import Recycling
+
+
+class Transparent:
+    """Marks graphtrack's wrappers: the walk goes on to `__wrapped__`, and leaves their counters alone."""
+
+    __wrapped__: Any
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """The slots as they were at one moment. It holds their values, so it must not outlive the call."""
+
+    args: Slot
+    kwargs: Slot
+    regions: list[Slot] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)  # parents first
+    obstacle: Obstacle | None = None
+    names_size: int = 0  # of the names that it was taken with
+
+    def __del__(self) -> None:
+        # Parents and children refer to each other, and the user's tensors must not wait for the collector.
+        for slot in (self.args, self.kwargs, *self.slots):
+            slot.value = slot.key = None
+            slot.children.clear()
+
+    def extend(self, wider: "Snapshot") -> None:
+        """Adopt the slots that another snapshot of the same state has and this one lacks."""
+        roots = {id(slot.value): slot for slot in self.regions}
+        twins = {wider.args: self.args, wider.kwargs: self.kwargs}
+        for slot in wider.slots:
+            parent = twins[slot.parent] if slot.parent else None
+            twin = roots.get(id(slot.value)) if parent is None else parent.children.get((slot.step, slot.key))
+            if twin is None:
+                twin = dataclasses.replace(slot, parent=parent, children={}, first=slot.first and twins[slot.first])
+                self.slots.append(twin)
+                if parent is None:
+                    self.regions.append(twin)
+                else:
+                    parent.children[slot.step, slot.key] = twin
+            elif twin.kind is slot.kind:
+                twin.keys, twin.append_only = slot.keys, slot.append_only
+            twins[slot] = twin
+        self.obstacle, self.names_size = self.obstacle or wider.obstacle, wider.names_size
+
+    def padded(self, padding: Padding | None) -> list[Slot]:
+        keys = padding.fills if padding else ()
+        return [(self.kwargs if isinstance(key, str) else self.args).children["item", key] for key in keys]
+
+    def of_kind(self, *kinds: Kind) -> list[Slot]:
+        return [slot for slot in self.slots if slot.kind in kinds]
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """The function that is being graphed."""
+
+    function: Callable[..., Any]
+    name: str
+    parameters: tuple[str, ...]  # the names of its positional arguments
+    is_method: bool = False  # its first argument is state, not input
+    roots: tuple[Any, ...] = ()  # classes and dicts that it reaches by no path that a walk can follow
+    has_state: bool = True  # False where Dynamo's guards already cover all but the arguments
+    recycling: "Recycling | None" = None  # of a backward that may reuse its forward's pool
+    on_collectives: Callable[[set[str]], None] | None = None  # of a backward: tells its forward of their groups
+
+    def parameter(self, position: int) -> str:
+        return self.parameters[position] if position < len(self.parameters) else f"args[{position}]"

@@ -1,0 +1,399 @@
+"""Finds the slots that a call could read, by walking from its arguments, its function and its globals.
+
+The slots form trees. One tree holds the arguments. Each other tree is a *region*: it starts at an object that is
+known by identity (a module, a function, a class, a namespace) and ends where the next such object begins.
+"""
+
+import collections
+import functools
+import inspect
+import logging
+import operator
+import queue
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphtrack.compat import dispatcher, nn_modules
+from graphtrack.compat.references import MODULE_TABLES
+from graphtrack.memory.collector import uncollected
+from graphtrack.observe.recorder import storage_of
+from graphtrack.observe.sites import is_library
+from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.state import slots
+from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
+from graphtrack.replay.state.names import Names
+from graphtrack.replay.state.slots import ABSENT, SEQUENCES, Kind, Slot, Step, attribute, is_value
+from graphtrack.replay.state.snapshot import Snapshot, Subject, Transparent
+
+MAX_SLOTS, MAX_DEPTH = 100_000, 64
+OWN_WRAPPERS = "_graphtrack_methods"  # the attribute in which an instance keeps the wrappers of its methods
+
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.CellType: ("cell_contents",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_OPAQUE = (logging.Logger, logging.Handler, torch.Generator, torch.Stream, torch.Event)
+_CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
+_FIXED = {"__annotations__", "__dataclass_fields__"}  # written once, when a class is made
+_PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+
+
+@uncollected()
+def take_snapshot(
+    subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any], names: Names, *, loose: set[str]
+) -> Snapshot:
+    """Objects at the paths in `loose` are known by content, not by identity."""
+    while True:
+        size = names.size
+        snapshot = _Walk(subject, names, loose).run(args, kwargs)
+        if names.size == size:  # else the walk met more code that torch.compile may have traced
+            snapshot.names_size = size
+            return snapshot
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library_module(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and name != "__main__" and is_library(getattr(module, "__file__", None) or "<frozen>")
+
+
+class _Walk:
+    def __init__(self, subject: Subject, names: Names, loose: set[str]) -> None:
+        self.subject, self.names, self.loose = subject, names, loose
+        self.grads = names.runs_backward or "grad" in names.loaded or "grad" in names.stored
+        self.attributes = frozenset(names.loaded | names.called | nn_modules.BOOKKEEPING) - _FIXED
+        self.seen: dict[int, Slot] = {}
+        self.rooted: dict[int, Slot] = {}
+        self.paths: set[str] = set()
+        self.pending: collections.deque[Callable[[], None]] = collections.deque()
+        self.snapshot = Snapshot(
+            Slot("args", (), None, "root", 0, None, Kind.SEQUENCE), Slot("kwargs", {}, None, "root", 1, None, Kind.DICT)
+        )
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
+        snapshot, subject = self.snapshot, self.subject
+        snapshot.args.value, snapshot.kwargs.value = args, kwargs
+        keys = self.argument_keys()
+        given = [(snapshot.args, at, subject.parameter(at), value) for at, value in enumerate(args)]
+        for root, key, name, value in given + [(snapshot.kwargs, name, name, value) for name, value in kwargs.items()]:
+            is_self = subject.is_method and key == 0
+            if not (keys.get(name) == frozenset() and is_value(value)):  # else a `batch_idx` that it never uses
+                self.add(root, "item", key, value, name, keys.get(name), argument=None if is_self else name)
+        if subject.has_state:
+            self.add_state()
+        while self.pending:
+            self.pending.popleft()()
+        return snapshot
+
+    def argument_keys(self) -> dict[str, Keys]:
+        """How the function uses each argument, where it is certain that no other code gets the arguments first."""
+        function = self.subject.function
+        if isinstance(function, torch.nn.Module):
+            is_plain = type(function).__call__ is torch.nn.Module.__call__ and not nn_modules.has_hooks(function)
+            if not is_plain or any(nn_modules.global_hooks().values()):
+                return {}
+            function = function.forward
+        code = getattr(function, "__code__", None)
+        if code is None or hasattr(function, "__wrapped__") or not {"locals", "vars", "eval"}.isdisjoint(code.co_names):
+            return {}
+        used, parameters = mentions_of(code).local_keys, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return {name: used.get(name, frozenset()) for name in parameters if name not in code.co_cellvars}
+
+    def add_state(self) -> None:
+        function = self.subject.function
+        if isinstance(function, types.MethodType):
+            self.region(function.__self__, "self")
+            function = function.__func__
+        self.region(function, "self" if isinstance(function, torch.nn.Module) else self.subject.name)
+        for namespace, read in list(self.names.globals.values()):
+            self.namespace(namespace, frozenset(read))
+        for root in self.subject.roots:
+            if isinstance(root, type):
+                self.region(root, root.__name__)
+            else:
+                self.pending.append(functools.partial(self.expand, self.root(root, "ctx", Kind.DICT), None))
+        for name in sorted(self.names.imports):
+            self.region(sys.modules.get(name), name)
+        for name, hooks in nn_modules.global_hooks().items():
+            self.expand(self.root(hooks, name, Kind.DICT), None)
+
+    # Regions.
+
+    def root(self, value: object, path: str, kind: Kind) -> Slot:
+        slot = self.rooted[id(value)] = Slot(path, value, None, "root", None, None, kind)
+        self.snapshot.regions.append(slot)
+        self.snapshot.slots.append(slot)
+        return slot
+
+    def region(self, value: Any, path: str) -> None:
+        """Look inside an object that is known by identity, unless nothing in it concerns the call."""
+        if id(value) in self.rooted or not self.subject.has_state:
+            return
+        if isinstance(value, types.ModuleType):
+            if not is_library(vars(value).get("__file__") or "<frozen>") or value.__name__ == "__main__":
+                self.namespace(vars(value), self.attributes)
+        elif isinstance(value, type):
+            for cls in value.__mro__:
+                if id(cls) not in self.rooted and not _is_library_module(str(cls.__module__)):
+                    self.pending.append(functools.partial(self.expand_class, self.root(cls, cls.__name__, Kind.OBJECT)))
+        elif isinstance(value, types.FunctionType):
+            if self.has_run(value):
+                self.pending.append(functools.partial(self.expand_function, self.root(value, path, Kind.OBJECT)))
+        elif self.has_inside(value) and _can_weakref(value):
+            self.pending.append(functools.partial(self.expand, self.root(value, path, Kind.OBJECT), None))
+
+    def has_run(self, function: types.FunctionType) -> bool:
+        if self.names.traced and not is_library(function.__code__.co_filename):
+            self.assume_traced(function.__code__, function.__globals__)
+        return id(function.__code__) in self.names.codes
+
+    def assume_traced(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        mentions = self.names.add(code, namespace)
+        if mentions.reflected or mentions.naming_variables:
+            self.names.reflected.add(torch.nn.Module)
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                self.assume_traced(inner, namespace)
+
+    def namespace(self, namespace: dict[str, Any], read: frozenset[str]) -> None:
+        slot = self.rooted.get(id(namespace))
+        if slot is None:
+            own = namespace is getattr(inspect.unwrap(self.subject.function), "__globals__", None)
+            slot = self.root(namespace, "" if own else str(namespace.get("__name__", "globals")), Kind.DICT)
+            slot.keys = frozenset()
+        assert slot.keys is not None
+        if not read <= slot.keys:
+            slot.keys |= read
+            self.pending.append(functools.partial(self.add_attributes, slot, slot.path, is_global=True))
+
+    def expand_class(self, slot: Slot) -> None:
+        namespace = self.place(slot, "namespace", None, slots.class_namespace(slot.value), f"vars({slot.path})")
+        namespace.kind = Kind.DICT
+        whole = slot.value in self.names.reflected
+        methods = {
+            name
+            for name, value in namespace.value.items()
+            if id(getattr(value, "__code__", None) if isinstance(value, types.FunctionType) else None)
+            in self.names.codes
+            or (self.names.traced and isinstance(value, types.FunctionType) and name in _TRACED_METHODS)
+            or (whole and not name.startswith("_"))
+        }
+        namespace.keys = self.attributes | methods if methods - self.attributes else self.attributes
+        self.add_attributes(namespace, slot.path)
+
+    def expand_function(self, slot: Slot) -> None:
+        function = slot.value
+        self.add(slot, "attr", "__code__", function.__code__, f"{slot.path}.__code__")
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self.add(slot, "attr", name, getattr(function, name), f"{slot.path}.{name}")
+        if vars(function).keys() & self.attributes:
+            self.add_instance_dict(slot)
+        if function.__closure__:
+            closure = self.place(slot, "attr", "__closure__", function.__closure__, f"{slot.path}.__closure__")
+            closure.kind = Kind.SEQUENCE
+            for at, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__, strict=True)):
+                if id(cell) not in self.seen:  # a function's cells are fixed, so one path to each is enough
+                    self.seen[id(cell)] = inner = self.place(closure, "item", at, cell, f"cell {name}")
+                    inner.kind = Kind.OBJECT
+                    read = name in self.names.keys
+                    contents = attribute(cell, "cell_contents")
+                    self.add(inner, "attr", "cell_contents", contents, name, self.names.keys.get(name), read=read)
+
+    # Slots.
+
+    def place(self, parent: Slot, step: Step, key: Any, value: Any, path: str) -> Slot:
+        unique, copies = path, 1
+        while unique in self.paths:
+            unique = f"{path}#{(copies := copies + 1)}"
+        self.paths.add(unique)
+        slot = parent.children[step, key] = Slot(
+            unique, value, parent, step, key, parent.argument, Kind.VALUE, parent.depth + 1
+        )
+        self.snapshot.slots.append(slot)
+        return slot
+
+    def add(
+        self, parent: Slot, step: Step, key: Any, value: Any, path: str, keys: Keys = None,
+        *, read: bool = True, argument: str | None = None,
+    ) -> None:  # fmt: skip
+        """Add a slot and all that lies behind it. `keys` are those that the code uses on it, if it is a container."""
+        if (step, key) in parent.children or self.snapshot.obstacle:
+            return
+        slot = self.place(parent, step, key, value, path)
+        slot.argument = argument or parent.argument
+        slot.write_only = not read
+        if len(self.snapshot.slots) > MAX_SLOTS:
+            self.refuse(
+                f"it can reach more than {MAX_SLOTS:,} values, `{path}` among them", "Pass in only what it needs."
+            )
+        elif is_value(value):
+            slot.kind = Kind.VALUE
+        elif not read:
+            slot.kind = Kind.UNREAD
+        elif (first := self.seen.get(id(value))) is not None:
+            slot.kind, slot.first = Kind.SAME, first
+            if first.keys is not None or first.append_only:  # it may be used in more ways through this slot
+                self.expand(first, keys)
+        else:
+            slot.kind = self.kind_of(slot)
+            if slot.kind is Kind.IDENTITY:
+                self.region(value, slot.path)
+            elif slot.depth > MAX_DEPTH:
+                self.refuse(f"`{path[:60]}` is nested more than {MAX_DEPTH} deep", "Pass a flatter structure.")
+            else:
+                self.seen[id(value)] = slot
+                self.expand(slot, keys, fresh=True)
+
+    def refuse(self, cause: str, remedy: str) -> None:
+        self.snapshot.obstacle = self.snapshot.obstacle or Obstacle(cause, remedy)
+
+    def kind_of(self, slot: Slot) -> Kind:
+        value = slot.value
+        cls = type(value)
+        if cls in _PLAIN_DICTS:
+            return Kind.DICT
+        if issubclass(cls, torch.Tensor):
+            if dispatcher.dispatches(cls):
+                return Kind.OBJECT
+            if torch.nn.parameter.is_lazy(value):
+                return Kind.IDENTITY
+            if storage_of(value) is None or value.is_quantized:
+                self.refuse(f"`{slot.path}` is not a dense tensor", "Use dense tensors.")
+                return Kind.IDENTITY
+            return Kind.TENSOR
+        for kinds, kind in ((np.ndarray, Kind.ARRAY), (dict, Kind.DICT), (SEQUENCES, Kind.SEQUENCE)):
+            if issubclass(cls, kinds):
+                return kind
+        if issubclass(cls, set | bytearray):
+            return Kind.SET
+        if issubclass(cls, _CONSUMED):
+            # `x.data` somewhere in the call says nothing about an iterator in `self.data`.
+            if "next" in self.names.own or not hasattr(torch.Tensor, str(slot.key)):
+                self.refuse(f"it uses up `{slot.path}`, a {cls.__name__}", "Use it outside, and pass the value in.")
+            return Kind.IDENTITY
+        if cls is operator.attrgetter:
+            self.names.reflected.add(object)
+        if cls in _FIELDS or slots.reader_of(value) or issubclass(cls, threading.local) or _is_container_method(value):
+            return Kind.OBJECT
+        if not self.has_inside(value) or issubclass(cls, type | types.ModuleType | Transparent):
+            return Kind.IDENTITY
+        by_content = slot.path in self.loose or (slot.argument is not None and not issubclass(cls, _STATEFUL))
+        return Kind.OBJECT if by_content or not _can_weakref(value) else Kind.IDENTITY
+
+    def has_inside(self, value: object) -> bool:
+        cls = type(value)
+        if issubclass(cls, _OPAQUE) or str(cls.__module__).startswith(nn_modules.OPAQUE_PACKAGES):
+            return issubclass(cls, Transparent | torch.nn.Module)
+        return cls in _FIELDS or isinstance(attribute(value, "__dict__"), dict) or any(slots.members(cls))
+
+    def expand(self, slot: Slot, keys: Keys, *, fresh: bool = False) -> None:
+        value, cls = slot.value, type(slot.value)
+        if cls in _PLAIN_DICTS and not value and keys is None:  # a module has a dozen of these
+            slot.keys = None
+            return
+        if slot.kind is Kind.DICT:
+            self.expand_dict(slot, keys if cls in _PLAIN_DICTS else None, fresh)
+        elif slot.kind is Kind.SEQUENCE:
+            slot.append_only = (
+                keys == frozenset([APPEND]) and cls in (list, collections.deque) and (fresh or slot.append_only)
+            )
+            base = next(kind for kind in SEQUENCES if isinstance(value, kind))
+            for at, item in enumerate(() if slot.append_only else list(base.__iter__(value))):  # type: ignore[arg-type]
+                self.add(slot, "item", at, item, f"{slot.path}[{at}]")
+        elif slot.kind is Kind.TENSOR and self.grads and value.is_leaf:
+            if value.requires_grad or cls is torch.nn.Parameter:  # the call may unfreeze it for a while
+                for name in ("grad", *(nn_modules.TENSOR_HOOKS if self.names.runs_backward else ())):
+                    self.add(slot, "attr", name, getattr(value, name), f"{slot.path}.{name}")
+        elif (reader := slots.reader_of(value)) is not None:
+            self.add(slot, "read", reader, reader(value), f"{slot.path}()")
+            return
+        elif _is_container_method(value):
+            self.add(slot, "attr", "__name__", value.__name__, f"{slot.path}.__name__")
+            appends = frozenset([APPEND]) if value.__name__ == "append" else None
+            self.add(slot, "attr", "__self__", value.__self__, f"{slot.path}.__self__", appends)
+            return
+        elif isinstance(value, torch.jit.ScriptModule):
+            self.add(slot, "read", _TRAINING, value.training, f"{slot.path}.training")
+        elif cls is types.FunctionType:
+            self.has_run(value)
+            self.expand_function(slot)
+            return
+        elif isinstance(value, Transparent):
+            self.add(slot, "attr", "__wrapped__", value.__wrapped__, f"{slot.path}.__wrapped__")
+            return
+        for name in (*_FIELDS.get(cls, ()), *slots.members(cls)):
+            if cls in _FIELDS or name in self.names.mentioned or self.names.reflected & {cls, object}:
+                self.add(slot, "attr", name, attribute(value, name), f"{slot.path}.{name}")
+        attributes = attribute(value, "__dict__")
+        if isinstance(attributes, dict) and attributes is not value:
+            # Libraries tag every parameter, and each tensor's dict would have to be checked on every call.
+            is_named = self.subject.has_state and not self.attributes.isdisjoint(attributes)
+            if slot.kind is Kind.OBJECT or (is_named if slot.kind is Kind.TENSOR else attributes):
+                self.add_instance_dict(slot)
+        self.region(cls, cls.__name__)
+
+    def expand_dict(self, slot: Slot, keys: Keys, fresh: bool) -> None:
+        slot.keys = None if keys is None or not (fresh or slot.keys is not None) else keys | (slot.keys or frozenset())
+        items = dict.items(slot.value) if type(slot.value) is not collections.OrderedDict else slot.value.items()
+        by_position = slot.keys is None and not all(map(is_value, slot.value))
+        # Entries of a module's own dicts are attributes to the user.
+        owner = slot.path.rpartition(".")[0] if slot.key in MODULE_TABLES else None
+        for at, (key, item) in enumerate(list(items)):
+            if by_position:  # holding such keys would keep them alive
+                self.add(slot, "nth", at, item, f"{slot.path}[<key {at}>]")
+            elif slot.keys is None or key in slot.keys:
+                self.add(slot, "item", key, item, f"{slot.path}[{key!r}]" if owner is None else f"{owner}.{key}")
+
+    def add_instance_dict(self, owner: Slot) -> None:
+        value = attribute(owner.value, "__dict__")
+        if ("attr", "__dict__") in owner.children:
+            return
+        slot = self.place(owner, "attr", "__dict__", value, f"vars({owner.path})")
+        if (first := self.seen.setdefault(id(value), slot)) is not slot:
+            slot.kind, slot.first = Kind.SAME, first
+            return
+        slot.kind = Kind.DICT
+        bases = type(owner.value).__mro__
+        traced = self.names.traced and any(map(nn_modules.is_builtin_layer, bases))
+        whole = traced or any(cls in self.names.reflected for cls in bases)
+        slot.keys = None if whole else self.attributes
+        self.add_attributes(slot, owner.path)
+
+    def add_attributes(self, slot: Slot, owner: str, *, is_global: bool = False) -> None:
+        names = self.names
+        for name, value in list(slot.value.items()):
+            path = f"{owner}.{name}" if owner else name
+            if name == OWN_WRAPPERS:
+                continue
+            if slot.keys is None:
+                self.add(slot, "item", name, value, path)
+            elif name in slot.keys:
+                only_called = name in names.called and name not in names.loaded and not is_global
+                if not only_called or callable(value) or type(value) in _FIELDS:  # `optimizer.step()` is no `self.step`
+                    self.add(slot, "item", name, value, path, names.keys.get(name))
+            elif name in names.stored:
+                self.add(slot, "item", name, value, path, read=False)
+
+
+_TRAINING = operator.attrgetter("training")
+_STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
+_TRACED_METHODS = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "backward"}
+
+
+def _is_container_method(value: Any) -> bool:
+    return type(value) is types.BuiltinMethodType and isinstance(value.__self__, (dict, set, *SEQUENCES))
+
+
+def _can_weakref(value: object) -> bool:
+    return type(value).__weakrefoffset__ != 0 and value is not ABSENT
