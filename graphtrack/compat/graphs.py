@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphtrack.compat.patches import ThreadPatch
 from graphtrack.compat.storage import storage_at
 
 _C: Any = torch._C
@@ -103,13 +104,9 @@ def recover_from_invalid_capture(device: torch.device, pool: PoolHandle) -> None
     graph.capture_end()
 
 
-@contextlib.contextmanager
-def answering_capturing(answer: Callable[[], bool]) -> Iterator[None]:
-    """Have `torch.cuda.is_current_stream_capturing()` say yes whenever `answer` does."""
-    module: Any = torch.cuda.graphs
-    real = module._cuda_isCurrentStreamCapturing
-    module._cuda_isCurrentStreamCapturing = lambda: answer() or (torch.cuda.is_initialized() and real())
-    try:
-        yield
-    finally:
-        module._cuda_isCurrentStreamCapturing = real
+_IS_CAPTURING = ThreadPatch("torch.cuda.graphs", "", "_cuda_isCurrentStreamCapturing")
+
+
+def answering_capturing(answer: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """Have `torch.cuda.is_current_stream_capturing()` say yes on this thread whenever `answer` does."""
+    return _IS_CAPTURING.around(lambda real: answer() or (torch.cuda.is_initialized() and real()))

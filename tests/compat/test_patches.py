@@ -1,9 +1,11 @@
 import importlib
+import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from graphtrack.compat.patches import Patch, Patches
+from graphtrack.compat.patches import Patch, Patches, ThreadPatch
 
 
 @pytest.fixture
@@ -36,3 +38,31 @@ def test_someone_elses_later_patch_survives_and_ours_is_never_applied_twice(patc
     patches.acquire()
     assert late().f() == 111
     patches.release()
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(2)))
+def test_two_patches_of_one_method_can_be_released_in_any_order(patches, order):
+    late, both = (
+        importlib.import_module("late").Late,
+        [patches, Patches(Patch("late", "Late", "f", lambda f, x: -f(x)))],
+    )
+    for each in both:
+        each.acquire()
+    assert late().f() == -11
+    both[order[0]].release()
+    assert late().f() == [11, -1][order[1]]
+    both[order[1]].release()
+    assert "f" not in vars(late)
+
+
+def test_a_threads_patch_leaves_other_threads_the_original(patches):
+    late, patch = importlib.import_module("late").Late, ThreadPatch("late", "Late", "f")
+
+    def doubled():
+        with patch.around(lambda f, self: 2 * f(self)):
+            return late().f()
+
+    with patch.around(lambda f, self: f(self) + 10), ThreadPoolExecutor(1) as other:
+        assert (late().f(), other.submit(late().f).result(), other.submit(doubled).result()) == (11, 1, 2)
+        assert (late().f(), doubled()) == (11, 22)
+    assert "f" not in vars(late)

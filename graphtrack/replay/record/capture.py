@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -294,11 +293,8 @@ def _setting(take: Take) -> Setting:
 @contextlib.contextmanager
 def _engine(take: Take) -> Iterator[None]:
     if take.pool.cuda is None or take.cuda is None:
-        thread = threading.get_ident()
         # Optimizers ask only to refuse; here it is for their ops to decide.
-        with graphs.answering_capturing(
-            lambda: threading.get_ident() == thread and not rules.in_optimizer(sys._getframe())
-        ):
+        with graphs.answering_capturing(lambda: not rules.in_optimizer(sys._getframe())):
             yield
         return
     with take.pool.cuda.capture(take.cuda, take.job.warmup.generators, take.observer.setting.workspaces):

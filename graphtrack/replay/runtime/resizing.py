@@ -1,13 +1,11 @@
 """What becomes of a call's `storage.resize_`. A replay resizes nothing, and a capture must lose nobody's bytes."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from torch import UntypedStorage
 
-from graphtrack.compat.patches import Patch, Patches
+from graphtrack.compat.patches import ThreadPatch
 from graphtrack.observe.recorder import serial
 from graphtrack.replay.obstacle import Obstacle
 
@@ -39,27 +37,12 @@ class Resizes:
         return Obstacle(f"it resizes the storage of {self._name_of(storage)}", _REMEDY)
 
 
-class _Skips(threading.local):
-    rules: tuple[Callable[[UntypedStorage, int], bool], ...] = ()
+_RESIZE = ThreadPatch("torch.storage", "UntypedStorage", "resize_")
 
 
-def _resize(resize: Any, storage: UntypedStorage, nbytes: int) -> Any:
-    return storage if any(rule(storage, nbytes) for rule in _skips.rules) else resize(storage, nbytes)
-
-
-_skips, _HOOK = _Skips(), Patches(Patch("torch.storage", "UntypedStorage", "resize_", _resize))
-
-
-@contextlib.contextmanager
-def skipping(rule: Callable[[UntypedStorage, int], bool]) -> Iterator[None]:
+def skipping(rule: Callable[[UntypedStorage, int], bool]) -> contextlib.AbstractContextManager[None]:
     """On this thread, `storage.resize_(nbytes)` does nothing where `rule(storage, nbytes)` holds."""
-    _HOOK.acquire()
-    before, _skips.rules = _skips.rules, (*_skips.rules, rule)
-    try:
-        yield
-    finally:
-        _skips.rules = before
-        _HOOK.release()
+    return _RESIZE.around(lambda resize, storage, nbytes: storage if rule(storage, nbytes) else resize(storage, nbytes))
 
 
 def keeps_size(storage: UntypedStorage, nbytes: int) -> bool:
