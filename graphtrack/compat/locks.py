@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -19,4 +20,10 @@ def _free_all() -> None:
             lock._at_fork_reinit()
 
 
-os.register_at_fork(after_in_child=_free_all)
+def after_fork(action: Callable[[], None]) -> None:
+    """Run `action` in each forked child, once the locks are free."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+after_fork(_free_all)

@@ -9,10 +9,10 @@ import torch
 
 from graphtrack.compat import inductor
 from graphtrack.errors import GraphtrackError
+from graphtrack.liveness.ranges import apart
 from graphtrack.memory.layout import span_nbytes
 from graphtrack.observe.recorder import next_id, storage_of
 from graphtrack.replay.options import parse_options
-from graphtrack.replay.plan.generate import apart
 from graphtrack.replay.state.snapshot import Subject
 from graphtrack.replay.wrapper import Graphed
 
@@ -77,7 +77,7 @@ def _overlap(args: Sequence[Any], written: list[int]) -> bool:
     tensors = {
         at: arg for at, arg in enumerate(args) if isinstance(arg, torch.Tensor) and storage_of(arg) and arg.numel()
     }
-    layout = [(span_nbytes(tensor), at in written, []) for at, tensor in tensors.items()]  # type: ignore[var-annotated]
+    layout = [(span_nbytes(tensor), at in written, ()) for at, tensor in tensors.items()]
     return not apart(layout, *(tensor.data_ptr() for tensor in tensors.values()))
 
 

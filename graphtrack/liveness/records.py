@@ -75,6 +75,7 @@ class Capture(Struct, omit_defaults=True, gc=False):
     pool: int | None = None
     warmup: bool = False
     replays: Natural = 0
+    plan: tuple[str, ...] = ()  # what a replay does, in lines of words
 
 
 class Segment(Struct, frozen=True, gc=False):

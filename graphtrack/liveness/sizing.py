@@ -3,10 +3,17 @@
 import bisect
 from collections.abc import Sequence
 
+from graphtrack.liveness import dataflow
 from graphtrack.liveness.planner import Lifetime
+from graphtrack.liveness.records import Recording
 
 SMALL_NBYTES = 1 << 20  # up to here blocks come from segments of their own
 _BLOCK, _SEGMENT = 512, 2 << 20
+
+
+def pool_nbytes(recording: Recording, device: str) -> int:
+    """For the storages that a recorded call allocates on `device`."""
+    return seed_nbytes(dataflow.lifetimes(s for s in recording.storages if dataflow.is_born(s) and s.device == device))
 
 
 def seed_nbytes(lifetimes: Sequence[Lifetime]) -> int:

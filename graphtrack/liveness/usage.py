@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from graphtrack.liveness.ranges import chains
 from graphtrack.liveness.records import Pool, Recording, Storage
 
 
@@ -134,16 +135,7 @@ def _clusters(storages: Iterable[Storage]) -> Iterator[list[Storage]]:
         else:
             yield [storage]  # its address is unknown, so it is taken to share nothing
     for members in devices.values():
-        members.sort(key=lambda s: s.address)
-        cluster: list[Storage] = []
-        end = 0
-        for storage in members:
-            if cluster and storage.address >= end:
-                yield cluster
-                cluster = []
-            cluster.append(storage)
-            end = max(end, storage.address + storage.nbytes)
-        yield cluster
+        yield from chains(members, lambda storage: (storage.address, storage.address + storage.nbytes))
 
 
 class _Coverage:

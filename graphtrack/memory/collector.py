@@ -4,9 +4,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-from graphtrack.compat.locks import new_lock
+from graphtrack.compat.locks import after_fork, new_lock
 
-_lock = new_lock()
+_lock = new_lock()  # for `_holds`
 _holds: list[bool] = []  # the first says whether the collector was on
 
 
@@ -18,8 +18,14 @@ def hold() -> None:
 
 def release() -> None:
     with _lock:
-        if _holds.pop() and not _holds:
+        if _holds and _holds.pop() and not _holds:
             gc.enable()
+
+
+@after_fork
+def _release_all() -> None:
+    while _holds:
+        release()
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from graphtrack.compat.locks import after_fork
 from graphtrack.compat.storage import after_each_capture, stream_is_capturing
 from graphtrack.memory.collector import uncollected
 from graphtrack.triton_kernels import driver
@@ -24,6 +25,7 @@ _captures: list[None] = []  # one entry for each capture under way
 _acting_threads: list[int] = []
 _waiting: deque[Callable[[], None]] = deque()
 _capture_checks: list[Callable[[], bool]] = [stream_is_capturing]
+after_fork(_captures.clear)  # the threads that would end them are gone
 
 
 class _Finalizer:
@@ -95,7 +97,7 @@ def begin_capture() -> None:
 
 
 def end_capture() -> None:
-    _captures.pop()
+    del _captures[-1:]
     flush()
 
 

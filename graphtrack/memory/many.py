@@ -10,9 +10,10 @@ from torch import Tensor
 
 from graphtrack.compat.storage import is_observed, layout_guard, negated_view, raw_stream, stream_is_capturing
 from graphtrack.errors import GraphtrackError
+from graphtrack.liveness.ranges import any_crossing, crossing_ranges
 from graphtrack.memory.copies import copier
 from graphtrack.memory.layout import extent
-from graphtrack.memory.overlap import Span, any_crossing, crossing_ranges, overlaps, overlaps_itself
+from graphtrack.memory.overlap import Span, overlaps, overlaps_itself
 from graphtrack.triton_kernels import Copy
 from graphtrack.triton_kernels.codegen import Launch
 

@@ -1,7 +1,6 @@
 """Whether strided ranges of memory share a byte. Only addresses are compared: nothing is read."""
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,29 +17,6 @@ class Span(NamedTuple):
     sizes: Sequence[int]
     strides: Sequence[int]
     itemsize: int
-
-
-def any_crossing(starts: Sequence[int], lengths: Sequence[int]) -> bool:
-    """A quick way to rule `crossing_ranges` out. An empty range inside another counts here."""
-    return any(map(operator.gt, sorted(map(operator.add, starts, lengths)), sorted(starts)[1:]))
-
-
-def crossing_ranges(starts: Sequence[int], lengths: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Yield the pairs of indices, lower first, whose ranges intersect."""
-    open_ranges: list[int] = []
-    reach = 0
-    for index in sorted(range(len(starts)), key=starts.__getitem__):
-        start, length = starts[index], lengths[index]
-        if not length:
-            continue
-        if start >= reach:
-            open_ranges, reach = [index], start + length
-            continue
-        open_ranges = [other for other in open_ranges if starts[other] + lengths[other] > start]
-        for other in open_ranges:
-            yield min(index, other), max(index, other)
-        open_ranges.append(index)
-        reach = max(reach, start + length)
 
 
 def overlaps(first: Span, second: Span) -> bool:

@@ -26,7 +26,7 @@ _classified: list[Any] = []  # operators, kept alive so that each `id` stays the
 
 
 @dataclass(frozen=True, slots=True)
-class _Routine:
+class _FastOp:
     function: Callable[..., Any]
     name: str
     touches_bytes: bool
@@ -35,24 +35,23 @@ class _Routine:
     first_read: int  # the position from which arguments are read
 
 
-class RoutineObserver(Observer):
-    """Records what `Observer` does. A routine op on plain tensors of one device does not go through `run`."""
+class FastObserver(Observer):
+    """Records what `Observer` does. A simple op on plain tensors of one device does not go through `run`."""
 
-    _routines: ClassVar[dict[int, _Routine | None]]  # by the `id` of an ATen operator: hashing one runs Python
+    _fast_ops: ClassVar[dict[int, _FastOp | None]]  # by the `id` of an ATen operator: hashing one runs Python
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._routines = {}
+        cls._fast_ops = {}
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.written: set[int] = set()  # serial numbers
         self._device: torch.device | None = None
         self._stream: int | None = None
         self._plain: set[int] = set()  # the serial numbers of the storages of dense tensors on that device
 
-    def allow_routine(self, device: torch.device, stream: int | None = None) -> None:
-        """From now on the ops of `device` may be routine; if a CUDA stream is given, only while that one is current."""
+    def allow_fast_path(self, device: torch.device | None, stream: int | None = None) -> None:
+        """From now on the ops of `device` may take it; given a CUDA stream, only while that one is current."""
         if (device, stream) != (self._device, self._stream):
             self._device, self._stream, self._plain = device, stream, set()
 
@@ -68,9 +67,9 @@ class RoutineObserver(Observer):
         if (hook := sys.getprofile()) is not None:
             sys.setprofile(None)
         try:
-            routine, device, plain = self._routines.get(id(op)) or self._classify(op), self._device, self._plain
+            fast, device, plain = self._fast_ops.get(id(op)) or self._classify(op), self._device, self._plain
             if (
-                routine is None
+                fast is None
                 or device is None
                 or (self._stream is not None and self._stream != raw_stream(device.index))
                 or (dispatch_depth() and dispatcher.is_tracing())
@@ -83,16 +82,15 @@ class RoutineObserver(Observer):
             try:
                 site = site_above(sys._getframe(1)) or self._waiting_site()
                 is_placed, inputs = False, args
-                if routine.writes_first:
-                    self.written.add(self._admit(args[0], routine.name, site, written=True))
-                    is_placed, inputs = True, args[routine.first_read :]
-                for tensor in tensors_in(inputs) if routine.takes_lists else inputs:
+                if fast.writes_first:
+                    self._admit(args[0], fast.name, site, written=True)
+                    is_placed, inputs = True, args[fast.first_read :]
+                for tensor in tensors_in(inputs) if fast.takes_lists else inputs:
                     if type(tensor) in _TENSORS:
                         number = tensor.untyped_storage().__dict__.get(SERIAL)
                         if number not in plain or tensor.is_nested:  # that may be a view of a dense one
-                            number = self._admit(tensor, routine.name, site, written=False)
-                        if routine.touches_bytes:
-                            self.read.add(number)
+                            number = self._admit(tensor, fast.name, site, written=False)
+                        if fast.touches_bytes:
                             offset = tensor.storage_offset()
                             entries += READ, number, tensor.dtype, offset, tensor.shape, tensor.stride()
                         is_placed = True
@@ -105,23 +103,23 @@ class RoutineObserver(Observer):
             if not is_placed:
                 return self.on_operator(op, types, args, kwargs or {})
 
-            result = routine.function(*args, **kwargs) if kwargs else routine.function(*args)
+            result = fast.function(*args, **kwargs) if kwargs else fast.function(*args)
             recorder, step = self.recorder, next_step()
             for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
                 try:
                     storage, sizes, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
-                    role, number = WRITE if routine.writes_first else ALIAS, storage.__dict__.get(SERIAL, 0)
+                    role, number = WRITE if fast.writes_first else ALIAS, storage.__dict__.get(SERIAL, 0)
                     if (watch := recorder.watches.get(number)) is not None:
                         watch.record.address, watch.record.nbytes = storage.data_ptr(), storage.nbytes()
                     else:
                         record = recorder.add_result(storage, step, site)
-                        role, number = WRITE if routine.touches_bytes else ALIAS, record.id
+                        role, number = WRITE if fast.touches_bytes else ALIAS, record.id
                         if storage.device == device:
                             plain.add(number)
                 except RuntimeError:  # sparse or nested
                     continue
                 entries += role, number, tensor.dtype, tensor.storage_offset(), sizes, strides
-            entries += END, Op(step, routine.name, (), (), (), site, recorder.capture_id)
+            entries += END, Op(step, fast.name, (), (), (), site, recorder.capture_id)
             recorder.log.entries += entries
             return result
         finally:
@@ -129,7 +127,7 @@ class RoutineObserver(Observer):
                 sys.setprofile(hook)
 
     def _admit(self, tensor: Tensor, name: str, site: Site | None, *, written: bool) -> int:
-        """Returns the serial number of the tensor's storage. Raises `ValueError` if it is not for a routine op."""
+        """Returns the serial number of the tensor's storage. Raises `ValueError` if it is not for the fast path."""
         if type(tensor) not in _TENSORS or tensor.device != self._device or tensor.is_nested or tensor.is_quantized:
             raise ValueError
         record = self.recorder.record_of(tensor) or self._first_sight(tensor, name, site, written=written)
@@ -138,8 +136,8 @@ class RoutineObserver(Observer):
         self._plain.add(record.id)
         return record.id
 
-    def _classify(self, op: Any) -> _Routine | None:
-        if id(op) in self._routines or not is_aten(op):
+    def _classify(self, op: Any) -> _FastOp | None:
+        if id(op) in self._fast_ops or not is_aten(op):
             return None
         operator, schema = operators.describe(op), dispatcher.schema(op)
         tensors = [argument for argument in schema.arguments if "Tensor" in str(argument.type)]
@@ -158,6 +156,11 @@ class RoutineObserver(Observer):
         )
         takes_lists = any("List" in str(argument.type) for argument in tensors)
         facts = operator.name, operator.touches_bytes, takes_lists, writes_first, len(operator.unread)
-        routine = None if special else _Routine(cheapest(op), *facts)
+        fast = None if special else _FastOp(cheapest(op), *facts)
         _classified.append(op)
-        return self._routines.setdefault(id(op), routine)
+        return self._fast_ops.setdefault(id(op), fast)
+
+
+def watched_calls() -> list[Recorder]:
+    """The recorder of the warm-up or capture that is under way on this thread, if any."""
+    return [mode.recorder for mode in dispatcher.modes() if isinstance(mode, FastObserver)]

@@ -1,7 +1,6 @@
 """Seeing every operator, Triton launch and Inductor graph of a run, as one stream of calls."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +28,10 @@ class Call:
     reads: list[Tensor]
     writes: list[Tensor]  # what is only stored into (`copy_`, `out=`) is not also among `reads`
     touches_bytes: bool = True  # False for views, `empty` and changes of metadata
+
+    @property
+    def is_collective(self) -> bool:
+        return self.name.startswith(("c10d.", "_c10d_functional."))
 
 
 def _device_type(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -137,15 +140,14 @@ class Observer(Interceptor):
         super().__init__()
         self.recorder = recorder
         self.thread = threading.get_ident()
-        self.read: set[int] = set()  # the serial numbers of the storages whose bytes were read
+        self.last_op = Op(0, "")  # that `perform` recorded
         self._graph_inputs_known = False
 
     def run(self, call: Call) -> Any:
         return self.perform(call, self.site())
 
     def site(self) -> Site | None:
-        """The user's line, for `run` to ask."""
-        return sites.site_above(sys._getframe(3)) or self._waiting_site()  # the nearer frames are this package's
+        return sites.user_site() or self._waiting_site()
 
     def perform(self, call: Call, site: Site | None) -> Any:
         record_of, entries = self.recorder.record_of, list[Any]()
@@ -155,7 +157,6 @@ class Observer(Interceptor):
                     self._first_sight(tensor, call.name, site, written=call.touches_bytes)
             for tensor in call.reads:
                 if record := record_of(tensor) or self._first_sight(tensor, call.name, site, written=False):
-                    self.read.add(record.id)
                     entries += oplog.use(oplog.READ, record, tensor)
         result = call.function(*call.args, **call.kwargs)
         with dispatcher.without_torch_function():
@@ -179,7 +180,7 @@ class Observer(Interceptor):
 
     def _waiting_site(self) -> Site | None:
         """On the autograd engine's thread: the line that waits for the backward pass."""
-        return sites.site_above(sys._current_frames().get(self.thread))
+        return sites.thread_site(self.thread)
 
     def _first_sight(self, tensor: Tensor, name: str, site: Site | None, *, written: bool) -> Storage | None:
         if (storage := storage_of(tensor)) is None:
@@ -212,5 +213,6 @@ class Observer(Interceptor):
                 record.address, record.nbytes = storage.data_ptr(), storage.nbytes()  # `out=` and `resize_` move it
                 written = index < len(call.writes)
             entries += oplog.use(oplog.WRITE if written else oplog.ALIAS, record, tensor)
-        entries += oplog.END, Op(step, call.name, site=site, capture=recorder.capture_id)
+        self.last_op = Op(step, call.name, site=site, capture=recorder.capture_id)
+        entries += oplog.END, self.last_op
         recorder.log.entries += entries

@@ -1,7 +1,4 @@
-"""Ops as they are noted during a run: a flat list, from which the records of views are made when someone asks.
-
-Most warm-ups are never looked at.
-"""
+"""Ops as they are noted during a run: a flat list, from which the records of views are made when someone asks."""
 
 import functools
 import itertools
@@ -17,7 +14,7 @@ READ, WRITE, ALIAS, END = "read", "write", "alias", "end"
 _USE = 6  # items
 
 next_view_id = itertools.count(1).__next__
-_draining = new_lock()
+_draining = new_lock()  # for every log's entries, which any thread may ask for
 
 
 @functools.cache
@@ -53,6 +50,10 @@ class OpLog:
                     at += _USE
             del self.entries[:at]
             recording.ops += ops
+
+    def view_of(self, record: Storage, tensor: Tensor, recording: Recording) -> int:
+        key = use(ALIAS, record, tensor)[1:]
+        return self._views.get(key) or self._add_view(key, None, recording)
 
     def _finish(self, op: Op, uses: list[tuple[str, tuple[Any, ...]]], recording: Recording) -> Op:
         views: dict[str, list[int]] = {READ: [], WRITE: [], ALIAS: []}

@@ -4,13 +4,14 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from graphtrack.compat.dispatcher import never_compiled
-from graphtrack.liveness.records import Capture, Origin, Pool, Recording, Site, Storage
+from graphtrack.liveness import dataflow
+from graphtrack.liveness.records import Capture, Holder, Origin, Pool, Recording, Site, Storage
 from graphtrack.memory.blob import blob_of
 from graphtrack.observe.oplog import OpLog
 from graphtrack.observe.sites import site_above, user_site
@@ -126,6 +127,23 @@ class Recorder:
     def find(self, serial: int) -> Storage | None:
         watch = self.watches.get(serial)
         return None if watch is None else watch.record
+
+    def is_born(self, storage: UntypedStorage) -> bool:
+        return (record := self.known(storage)) is not None and dataflow.is_born(record)
+
+    def hold(self, path: str, tensor: Tensor) -> None:
+        """Note that the call leaves a tensor at `path`."""
+        view = self.log.view_of(self.storage(tensor.untyped_storage()), tensor, self.recording)
+        self._recording.holders.append(Holder(path, view))
+
+    def refresh(self) -> None:
+        """Note where the live storages are now: their own `resize_` is no op."""
+        for record, storage in self.live():
+            record.address, record.nbytes = storage.data_ptr(), storage.nbytes()
+
+    def mark_outputs(self, serials: Iterable[int]) -> None:
+        for number in serials:
+            self.watches[number].record.origin = "output"
 
     def live(self) -> Iterator[tuple[Storage, UntypedStorage]]:
         for watch in list(self.watches.values()):

@@ -99,6 +99,10 @@ def user_site() -> Site | None:
     return site_above(sys._getframe().f_back)
 
 
+def thread_site(thread: int) -> Site | None:
+    return site_above(sys._current_frames().get(thread))
+
+
 def generated_caller() -> FrameType | None:
     """The frame of Inductor's code that is running, unless the user's code is nearer."""
     frame = sys._getframe().f_back

@@ -1,12 +1,13 @@
 """Generated Python, so that what runs at every replay is straight-line code."""
 
+import contextlib
 import functools
 import itertools
 import keyword
 import linecache
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -49,16 +50,16 @@ class Source:
         self._names: dict[int, str] = {}  # of the constants, by `id`
         self._variables = {variable: name for name, variable in parameters.items()}
         self._read: dict[str, str] = {}  # by expression, so that paths share their common steps
-        self.variable = map("v{}".format, itertools.count(1)).__next__
+        self._next_name = map("v{}".format, itertools.count(1)).__next__
 
-    def constant(self, value: Any, name: str | None = None) -> str:
+    def constant(self, value: Any) -> str:
         if id(value) not in self._names:
-            self._constants[self._names.setdefault(id(value), name or f"c{len(self._constants)}")] = value
+            self._constants[self._names.setdefault(id(value), f"c{len(self._constants)}")] = value
         return self._names[id(value)]
 
-    def define(self, variable: Variable, name: str | None = None) -> str:
-        """The name that the caller is about to assign `variable` to."""
-        return self._variables.setdefault(variable, name or self.variable())
+    def define(self, variable: Variable, name: str) -> str:
+        """Say under which name the caller's own lines provide `variable`."""
+        return self._variables.setdefault(variable, name)
 
     def value(self, node: Any) -> str:
         """The name of a constant, or of a variable, which is evaluated here if it has not been yet."""
@@ -78,14 +79,21 @@ class Source:
 
     def unpack(self, sequence: Variable, length: int) -> None:
         """Read all of a sequence's items at once, which also checks their number."""
-        items = {f"{self.value(sequence)}[{at}]": self.variable() for at in range(length)}
+        items = {f"{self.value(sequence)}[{at}]": self._next_name() for at in range(length)}
         self.checks.append(f"({commas(items.values())}) = {self.value(sequence)}")
         self._read |= items
 
     def require(self, condition: str) -> None:
         self.checks.append(f"if not ({condition}): return miss")
 
-    def build(self) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        start = len(self.body)
+        yield
+        self.body[start:] = [header, *(f" {line}" for line in self.body[start:])]
+
+    def build(self, *, holds: object = None) -> Callable[..., Any]:
+        """`holds` lives as long as the function does, and so until a call of it has returned."""
         lines = [
             f"def make({commas(self._constants)}):",
             f" def {self._name}({self._parameters}):",
@@ -97,10 +105,11 @@ class Source:
             f" return {self._name}\n",
         ]
         function: Callable[..., Any] = _compile("\n".join(lines))(*self._constants.values())
+        vars(function)["holds"] = holds
         return function
 
     def _assign(self, lines: list[str], expression: str) -> str:
-        lines.append(f"{(name := self.variable())} = {expression}")
+        lines.append(f"{(name := self._next_name())} = {expression}")
         return name
 
     def _spell(self, function: Any, args: tuple[Any, ...]) -> str:

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from graphtrack.errors import GraphtrackError
+from graphtrack.replay.pickling import GainsFields
 
 _FORM = '`buckets` must be a list of sizes, or a dict with "sizes" and optionally "dim", "fill" and "keep"'
 
 
-@dataclass(frozen=True, slots=True)
-class Buckets:
+@dataclass(frozen=True)
+class Buckets(GainsFields):
     sizes: tuple[int, ...]
     dim: int = 0
     fill: Mapping[str, complex] | None = None  # by argument; None pads every tensor argument with zeros

@@ -1,23 +1,23 @@
-"""One captured graph, as its wrapper sees it."""
+"""One entry of a wrapper's cache: a plan with its generated function, or a refusal."""
 
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from msgspec.structs import replace
 
 from graphtrack.liveness.text import format_site
 from graphtrack.memory import TensorMeta
 from graphtrack.observe.oplog import next_view_id
-from graphtrack.observe.recorder import Recorder, serial
+from graphtrack.observe.recorder import Recorder, next_step, serial
 from graphtrack.observe.sites import user_site
-from graphtrack.replay.guards.exact import MISS
+from graphtrack.replay.guards.conditions import MISS, Run
 from graphtrack.replay.obstacle import Obstacle
-
-Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+from graphtrack.replay.plan import wording
+from graphtrack.replay.plan.replay_plan import ReplayPlan
+from graphtrack.replay.runtime.pool import Need
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,74 +28,55 @@ class Meta:
     outputs: list[TensorMeta]
 
 
-class Need(NamedTuple):
-    """What a graph asks of its pool."""
-
-    arena_nbytes: int = 0
-    seed_nbytes: int = 0
-
-
 def never(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     return MISS
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Graph:
-    """`run` checks the guards and replays, or returns `MISS`. It holds all of the graph's memory."""
+class CachedGraph:
+    """`run` checks the guards and replays, or returns `MISS`. With an `obstacle` it only checks: such calls are eager.
 
-    run: Run = never
-    moor: Run | None = None  # moves a new cache to where the graph expects it; see `berths`
-    obstacle: Obstacle | None = None  # if set, `run` only checks, and calls that pass run eagerly
-    recorder: Recorder | None = None
-    meta: Meta = field(default_factory=lambda: Meta([], []))
-    need: Need = field(default_factory=Need)
-    groups: frozenset[str] = frozenset()  # the process groups of its collectives, and of its backward's
-    replays: int = 0
-    ended: str | None = None  # why
-    only_lost_its_pool: bool = False  # so it can be captured again with no warm-up
-    counters: list[str] = field(default_factory=list)  # the paths of the numbers that the call changes
-    # Replays' outputs that are small views of large storages, each with the serial number of its captured twin.
-    partial_outputs: dict[weakref.ref[torch.UntypedStorage], int] = field(default_factory=dict)
-    _watches: list[weakref.ref[Any]] = field(default_factory=list)
+    It ends when one of the `watched` objects dies. `swap` tries to make a call fit, and says whether it did anything.
+    """
+
+    def __init__(
+        self, run: Run = never, watched: Iterable[tuple[weakref.ref[Any], str]] = (), *, plan: ReplayPlan | None = None,
+        swap: Run = never, recorder: Recorder | None = None, obstacle: Obstacle | None = None,
+    ) -> None:  # fmt: skip
+        self.run, self.swap, self.plan, self.obstacle, self._recorder = run, swap, plan, obstacle, recorder
+        self.meta = Meta([i.meta for i in plan.inputs], [o.meta for o in plan.outputs]) if plan else Meta([], [])
+        self.need, self.owner, self.groups = (
+            (plan.need, plan.owner, plan.groups) if plan else (Need(), None, set[str]())
+        )
+        self.replays = 0
+        self.ended: str | None = None  # why
+        self.only_lost_its_pool = False  # so it can be captured again with no warm-up
+        self._watches = [self._watch(reference(), name) for reference, name in watched]
+
+    def _watch(self, value: object, name: str) -> weakref.ref[Any] | None:
+        graph = weakref.ref(self)
+
+        def on_death(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+            if (alive := graph()) is not None and not is_exiting():  # at exit, modules' globals may be gone
+                alive.end(f"{name} was freed at {format_site(user_site())}")
+
+        return on_death(None) if value is None else weakref.ref(value, on_death)  # type: ignore[func-returns-value]
 
     def end(self, why: str, *, only_lost_its_pool: bool = False) -> None:
         """Safe on any thread and inside a finalizer: it only drops references."""
         if self.ended is None:
             self.ended, self.only_lost_its_pool = why, only_lost_its_pool
-            self.recorder, self._watches = None, []
-            self.run, self.moor = never, None
-
-    def give_way(self, why: str) -> bool:
-        """End for the sake of other graphs, to be captured again elsewhere. Returns whether it did.
-
-        One with collectives stays: every rank must launch a graph from the same capture, and the cause may be local.
-        """
-        if not self.groups:
-            self.end(why, only_lost_its_pool=True)
-        return not self.groups
+            self.run, self.swap, self.plan, self._recorder, self._watches = never, never, None, None, []
 
     def recorders(self) -> list[Recorder]:
-        """The capture's recorder, and one with the partial outputs that are alive now."""
-        captured, outputs = self.recorder, Recorder()
-        if captured is None:
+        """The capture's recorder, and one with the replays' outputs that are small views of large storages."""
+        plan, captured, outputs = self.plan, self._recorder, Recorder()
+        if plan is None or captured is None:
             return []
-        captured.recording.captures[0].replays = self.replays
-        for reference, twin in list(self.partial_outputs.items()):
-            if (storage := reference()) is not None and (original := captured.find(twin)) is not None:
-                outputs.storage(storage, "output").born_at = original.born_at
-                views = (view for view in captured.recording.views if view.storage == twin)
+        recording = captured.recording
+        recording.captures[0] = replace(recording.captures[0], replays=self.replays, plan=wording.describe(plan))
+        for out in plan.copies_out:
+            for storage in list(out.copies or ()):
+                outputs.add_storage(storage, "output", next_step(), captured.watches[out.storage].record.born_at)
+                views = (view for view in recording.views if view.storage == out.storage)
                 outputs.recording.views += [replace(v, id=next_view_id(), storage=serial(storage)) for v in views]
         return [captured, outputs]
-
-    def end_with(self, objects: Iterable[tuple[object, str]]) -> None:
-        """End when one of the objects dies. Each comes with its name."""
-        graph = weakref.ref(self)
-
-        def watch(value: object, name: str) -> weakref.ref[Any]:
-            def on_death(_: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-                if (alive := graph()) is not None and not is_exiting():  # at exit, modules' globals may be gone
-                    alive.end(f"{name} was freed at {format_site(user_site())}")
-
-            return weakref.ref(value, on_death)
-
-        self._watches += [watch(value, name) for value, name in objects]

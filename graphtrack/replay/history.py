@@ -1,18 +1,20 @@
 """What a wrapper has done with its calls: `stats`, and `explain()`."""
 
 import collections
+import threading
 from dataclasses import dataclass
 
-from graphtrack.liveness.text import format_nbytes, plural, printable
-from graphtrack.observe.oplog import dtype_name
-from graphtrack.replay.cached_graph import Graph
+from graphtrack.liveness.text import plural, printable
+from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.pickling import GainsFields
+from graphtrack.replay.plan import wording
 
 _REMEMBERED = 100
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
+@dataclass(frozen=True)
+class Stats(GainsFields):
     """Counted in calls: `calls == eager_calls + replays`, and `captures` of those replays captured first."""
 
     calls: int
@@ -24,7 +26,7 @@ class Stats:
 class History:
     def __init__(self, name: str) -> None:
         self.replays = 0
-        self._name = name
+        self._name, self._thread = name, threading.local()
         self._eager_calls = self._captures = 0
         self._causes: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self._eager: collections.Counter[str] = collections.Counter()
@@ -39,6 +41,15 @@ class History:
         text = printable(why) if isinstance(why, str) else why.describe("because").replace("because:", "because", 1)
         self._eager[text if text in self._eager or len(self._eager) < _REMEMBERED else "for other reasons"] += 1
 
+    def replayed(self) -> None:
+        self.replays += 1
+        self._thread.replays = self.replays_on_this_thread + 1
+
+    @property
+    def replays_on_this_thread(self) -> int:
+        """Of those that were counted by `replayed`, which the quickest way through a call skips."""
+        return getattr(self._thread, "replays", 0)
+
     def captured(self, cause: str) -> None:
         self._captures += 1
         self._causes.append(printable(f"capture {self._captures}, at call {self.stats.calls + 1}: {cause}"))
@@ -50,29 +61,20 @@ class History:
         self._reported.add(topic)
         return True
 
-    def explain(self, graphs: list[Graph]) -> str:
-        stats = self.stats
+    def explain(self, graphs: list[CachedGraph], last: CachedGraph) -> str:
+        stats, plans = self.stats, [(plan, graph) for graph in graphs if (plan := graph.plan) is not None]
         lines = [
             printable(f"`{self._name}`: {plural(stats.calls, 'call')}, {stats.replays:,} replayed ")
             + f"({plural(stats.captures, 'capture')}), {stats.eager_calls:,} eager."
         ]
         sections = {
-            "Graphs:": [_describe(graph) for graph in graphs],
+            "Graphs:": [wording.headline(plan, graph.replays) for plan, graph in plans],
+            "The last replay's plan:": [
+                line for plan, graph in plans if graph is last for line in wording.describe(plan)
+            ],
             "Captures:": list(self._causes),
             "Eager calls:": [f"{count} {why}" for why, count in self._eager.items()],
         }
         for title, entries in sections.items():
             lines += [title, *("  " + entry.replace("\n", "\n    ") for entry in entries)] if entries else []
         return "\n".join(lines)
-
-
-def _describe(graph: Graph) -> str:
-    inputs = graph.meta.inputs
-    shapes = [f"{meta.path}: {dtype_name(meta.dtype)}{list(meta.sizes)}" for meta in inputs[:4]]
-    staged = sum(meta.nbytes for meta in inputs if meta.is_memory_planned)
-    in_place = sum(not meta.is_memory_planned for meta in inputs)
-    ops = len(graph.recorder.recording.ops) if graph.recorder else 0
-    return printable(
-        f"({', '.join(shapes + ['...'] * bool(inputs[4:]))}): {plural(ops, 'op')}, {plural(graph.replays, 'replay')}, "
-        f"{format_nbytes(staged)} copied in, {plural(in_place, 'argument')} used in place"
-    )

@@ -9,10 +9,11 @@ from typing import Any
 
 from graphtrack.errors import GraphtrackError
 from graphtrack.replay.buckets import Buckets
+from graphtrack.replay.pickling import GainsFields
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+@dataclass(frozen=True)
+class Options(GainsFields):
     warmup: int = 1
     strict: bool = False
     shared: frozenset[str] = frozenset()

@@ -1,4 +1,4 @@
-"""The graphs of one signature, and the budget that decides when another is worth capturing."""
+"""For the calls of one signature: which states are warm, and when another capture is worth its cost."""
 
 import collections
 from collections.abc import Callable, Hashable
@@ -7,29 +7,32 @@ from typing import Any
 
 import torch
 
-from graphtrack.observe.source import Source, Variable
+from graphtrack.observe.source import Lookup
 from graphtrack.replay.buckets import Padding
-from graphtrack.replay.cached_graph import Graph
-from graphtrack.replay.guards import fingerprint as marking
-from graphtrack.replay.guards.exact import MISS, Reader
-from graphtrack.replay.guards.fingerprint import Marks
+from graphtrack.replay.cached_graph import CachedGraph
+from graphtrack.replay.guards import fingerprint
+from graphtrack.replay.guards.conditions import MISS, guarded
+from graphtrack.replay.guards.fingerprint import Fingerprint
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.record.warmup import Lessons, Warmup
+from graphtrack.replay.record.warmup import Warmup
+from graphtrack.replay.state.hints import Hints
+from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot, is_value
 from graphtrack.replay.state.snapshot import Snapshot
 
 _REMEMBERED = 256  # states, or values of one slot
 _FREE_WASTE = 3  # captures that may go unused before more evidence is asked for
+_ATTEMPTS = 3  # captures that may fail in a row, if each teaches something
 _CHANGES = 4  # of one slot, with no graph paying off in between
 
 
 @dataclass(slots=True)
-class State:
+class WarmState:
     """A state of the slots that has been warmed up."""
 
     warmup: Warmup
     sightings: int = 1
-    graph: Graph | None = None  # the last one captured in it
+    graph: CachedGraph | None = None  # the last one captured in it
 
     @property
     def is_warm(self) -> bool:
@@ -38,7 +41,7 @@ class State:
 
 
 @dataclass(slots=True)
-class Rest:
+class Backoff:
     """While one slot gets a new value on every call, that slot is all that is looked at."""
 
     obstacle: Obstacle
@@ -54,21 +57,20 @@ def remember(table: collections.OrderedDict[Any, Any], key: Any, value: Any, lim
 
 
 @dataclass(slots=True)
-class Family:
-    graphs: list[Graph] = field(default_factory=list)  # most recently used first
-    states: collections.OrderedDict[int, State] = field(default_factory=collections.OrderedDict)
-    last_marks: Marks = field(default_factory=dict)
-    last_tensors: Marks = field(default_factory=dict)  # by path, even if the slot has held None since
-    last_state: State | None = None  # if the last miss warmed it up
+class RecapturePolicy:
+    cause: str  # of the next capture
+    states: collections.OrderedDict[int, WarmState] = field(default_factory=collections.OrderedDict)
+    last_fingerprint: Fingerprint = field(default_factory=dict)
+    last_tensors: Fingerprint = field(default_factory=dict)  # by path, even if the slot has held None since
+    last_state: WarmState | None = None  # if the last miss warmed it up
     changes: collections.Counter[str] = field(default_factory=collections.Counter)
     counters: dict[str, int] = field(default_factory=dict)  # paths that the call itself counts in: changes to allow
-    recent: collections.deque[Graph] = field(default_factory=lambda: collections.deque(maxlen=12))
+    recent: collections.deque[CachedGraph] = field(default_factory=lambda: collections.deque(maxlen=12))
     captures: int = 0
     failures: int = 0
     last_failure: str = ""
-    rest: Rest | None = None
-    cause: str = ""  # of the next capture
-    _credited: Graph | None = None
+    backoff: Backoff | None = None
+    _credited: CachedGraph | None = None
 
     @property
     def patience(self) -> int:
@@ -77,85 +79,102 @@ class Family:
         wasted = sum(graph.replays < enough and not graph.only_lost_its_pool for graph in self.recent)
         return 1 if wasted <= _FREE_WASTE else 4 << (wasted - _FREE_WASTE)
 
-    def is_resting(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self.rest is None:
+    def is_backing_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.backoff is None:
             return False
-        value = self.rest.read(args, kwargs)
+        value = self.backoff.read(args, kwargs)
         if value is MISS:
-            self.rest = None
+            self.backoff = None
             return False
-        remember(self.rest.seen, value, count := self.rest.seen.get(value, 0) + 1)
+        remember(self.backoff.seen, value, count := self.backoff.seen.get(value, 0) + 1)
         return count <= self.patience
 
-    def visit(self, snapshot: Snapshot, lessons: Lessons, padding: Padding | None) -> State | None:
+    def visit(self, snapshot: Snapshot, hints: Hints, padding: Padding | None) -> WarmState | None:
         """Note a call that no graph fits. Returns its state, if that has been met before."""
         if self.recent and self.recent[-1] is not self._credited and self.recent[-1].replays >= 3:
             self._credited = self.recent[-1]
             self.changes.clear()
-            self.rest = None
-        old, marks = self.last_marks, marking.marks_of(snapshot, lessons, padding)
-        changed = marking.changed_paths(old, marks)
+            self.backoff = None
+        old, digests = self.last_fingerprint, fingerprint.fingerprint_of(snapshot, hints, padding)
+        changed = fingerprint.changed_paths(old, digests)
         if changed:
-            self.cause = "; ".join(marking.describe_change(path, old[path], marks[path]) for path in changed[:3])
-        state = self.states.get(digest_of(marks))
+            self.cause = "; ".join(fingerprint.describe_change(path, old[path], digests[path]) for path in changed[:3])
+        state = self.states.get(_key(digests))
         if state is None and changed:
             slots = {slot.path: slot for slot in snapshot.slots}
-            moved = {path for path in changed if self._count(slots[path], old[path], marks[path], snapshot, lessons)}
+            moved = {path for path in changed if self._count(slots[path], old[path], digests[path], snapshot, hints)}
             if moved:
-                lessons.loose |= moved
-                marks = marking.marks_of(snapshot, lessons, padding)
-                only_tensors = all(marks[path].kind is not Kind.IDENTITY for path in moved)
-                if len(moved) == len(changed) and only_tensors and old.keys() == marks.keys() and self.last_state:
-                    remember(self.states, digest_of(marks), state := self.last_state)
-        self.last_marks, self.last_state = marks, None
-        self.last_tensors |= {path: mark for path, mark in marks.items() if mark.kind is Kind.TENSOR}
+                hints.loose |= moved
+                digests = fingerprint.fingerprint_of(snapshot, hints, padding)
+                only_tensors = all(digests[path].kind is not Kind.IDENTITY for path in moved)
+                if len(moved) == len(changed) and only_tensors and old.keys() == digests.keys() and self.last_state:
+                    remember(self.states, _key(digests), state := self.last_state)
+        self.last_fingerprint, self.last_state = digests, None
+        self.last_tensors |= {path: digest for path, digest in digests.items() if digest.kind is Kind.TENSOR}
         return state
 
     def note_warmup(
-        self, state: State, before: Snapshot, after: Snapshot, lessons: Lessons, padding: Padding | None,
-        is_born: Callable[[torch.UntypedStorage], bool],
+        self, state: WarmState, met: Fingerprint, before: Snapshot, after: Snapshot, hints: Hints,
+        padding: Padding | None, is_born: Callable[[torch.UntypedStorage], bool],
     ) -> None:  # fmt: skip
         """File a warm-up under the state that it met, or if part of that went unseen, under the state that it left."""
-        met, left = self.last_marks, marking.marks_of(after, lessons, padding)
+        left = fingerprint.fingerprint_of(after, hints, padding)
         tensors = after.of_kind(Kind.TENSOR)
-        made = {s.path for s in tensors if is_born(s.value.untyped_storage()) and not lessons.is_planned(s)}
-        lessons.renewed |= {s.path for s in tensors if s.argument and is_born(s.value.untyped_storage())}
+        made = {s.path for s in tensors if is_born(s.value.untyped_storage()) and not hints.is_planned(s)}
+        hints.renewed |= {s.path for s in tensors if s.argument and is_born(s.value.untyped_storage())}
         if before.names_size == after.names_size or met.keys() == left.keys():
-            for path in marking.changed_paths(met, left):
+            for path in fingerprint.changed_paths(met, left):
                 if path in made and met[path][:2] == left[path][:2]:
-                    lessons.loose.add(path)  # the call itself rebinds it
+                    hints.loose.add(path)  # the call itself rebinds it
                 elif met[path].counts and left[path].counts:
                     self.counters.setdefault(path, 2)
-            now = marking.marks_of(before, lessons, padding)  # which tensors are staged may just have changed
-            self.last_marks = met | {
+            now = fingerprint.fingerprint_of(before, hints, padding)  # which tensors are staged may just have changed
+            self.last_fingerprint = met | {
                 path: met[path]._replace(place=now[path].place) for path in now if now[path] != met[path]
             }
         else:
-            self.last_marks = left
+            self.last_fingerprint = left
             if made:  # perhaps lazily, and then the next call takes a path that has not been warmed up
                 return
-        remember(self.states, digest_of(self.last_marks), state)
+        if (known := self.states.get(key := _key(self.last_fingerprint))) is not None and known.graph is None:
+            state.warmup.threads.update(known.warmup.threads)  # they warmed up side by side
+        remember(self.states, key, state)
         self.last_state = state
 
-    def _count(self, slot: Slot, old: marking.Mark, new: marking.Mark, snapshot: Snapshot, lessons: Lessons) -> bool:
+    def note_capture(self, graph: CachedGraph) -> None:
+        self.recent.append(graph)
+        self.captures += 1
+        self.counters |= {store.path: 1 for store in (graph.plan.stores if graph.plan else ()) if store.counts}
+
+    def gives_up(self, obstacle: Obstacle) -> bool:
+        """Note a failed capture. Returns whether such calls are to be refused from now on."""
+        self.failures += 1
+        is_new, self.last_failure = self.failures < 2 or obstacle.cause != self.last_failure, obstacle.cause
+        return not (obstacle.retry and self.failures < _ATTEMPTS and is_new)
+
+    def _count(
+        self, slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest, snapshot: Snapshot, hints: Hints
+    ) -> bool:
         """Count a change of one slot. Returns whether the slot should be staged, or known by content, from now on."""
         path = slot.path
         self.changes[path] += 1
         old = self.last_tensors.get(path, old) if new.kind is Kind.TENSOR else old
-        can_loosen = path not in lessons.loose and path not in lessons.pinned and slot.argument not in lessons.shared
+        can_loosen = path not in hints.loose and path not in hints.pinned and slot.argument not in hints.shared
         if old[:2] == new[:2] and can_loosen:
-            lessons.renewed.add(path)
+            hints.renewed.add(path)
             if isinstance(slot.value, torch.nn.Parameter | torch.nn.Module):
                 return self.changes[path] >= _CHANGES  # a few adapters in turn are better served by a graph each
-            is_cheap = slot.kind is Kind.TENSOR and slot.argument and path not in lessons.written
+            is_cheap = slot.kind is Kind.TENSOR and slot.argument and path not in hints.written
             return self.changes[path] >= (1 if is_cheap or slot.key == "grad" else 2)
-        if self.changes[path] >= self.counters.get(path, _CHANGES) and self.rest is None:
-            self.rest = Rest(self._obstacle(slot, old, new), _reader(slot, snapshot))
-            self.rest.seen[self.rest.read(snapshot.args.value, snapshot.kwargs.value)] = 1
+        if self.changes[path] >= self.counters.get(path, _CHANGES) and self.backoff is None:
+            self.backoff = Backoff(
+                self._obstacle(slot, old, new), guarded("read", (), Lookup(_token, (Lookups(snapshot)[slot],)))
+            )
+            self.backoff.seen[self.backoff.read(snapshot.args.value, snapshot.kwargs.value)] = 1
         return False
 
-    def _obstacle(self, slot: Slot, old: marking.Mark, new: marking.Mark) -> Obstacle:
-        change = marking.describe_change(slot.path, old, new)
+    def _obstacle(self, slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest) -> Obstacle:
+        change = fingerprint.describe_change(slot.path, old, new)
         if slot.path in self.counters:
             return Obstacle(f"it counts in Python ({change})", "Keep the count in a tensor, or outside the function.")
         remedy = "Keep it the same from call to call."
@@ -170,16 +189,10 @@ class Family:
         return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy)
 
 
-def digest_of(marks: Marks) -> int:
-    return hash(frozenset(marks.items()))
-
-
-def _reader(slot: Slot, snapshot: Snapshot) -> Callable[[tuple[Any, ...], dict[str, Any]], Hashable]:
-    read = Reader(source := Source("replay", args=Variable(), kwargs=Variable(), miss=MISS), snapshot)
-    source.body.append(f"return {source.read(f'{source.constant(_token)}({read(slot)})')}")
-    return source.build()
+def _key(digests: Fingerprint) -> int:
+    return hash(frozenset(digests.items()))
 
 
 def _token(value: Any) -> Hashable:
-    content = marking.content_of(value, valued=True)
+    content = fingerprint.content_of(value, valued=True)
     return content if is_value(value) or isinstance(content, tuple | int) else (content, id(value))

@@ -15,18 +15,17 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from graphtrack.compat import autograd, dispatcher, modes
-from graphtrack.compat.locks import new_lock
 from graphtrack.compat.modes import dispatch_depth, saved_tensor_hooks
 from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
-from graphtrack.replay.autograd.saving import Recycling
 from graphtrack.replay.cached_graph import Meta
-from graphtrack.replay.dispatch import Selector
-from graphtrack.replay.guards.exact import MISS
+from graphtrack.replay.dispatch import Dispatcher
+from graphtrack.replay.guards.conditions import MISS
 from graphtrack.replay.history import Stats
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
+from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, Stalled, holding, wait_for
 from graphtrack.replay.state.snapshot import Subject, Transparent
 from graphtrack.replay.state.walk import OWN_WRAPPERS
 
@@ -64,32 +63,38 @@ class Graphed(Transparent):
             functools.update_wrapper(self, subject.function, updated=())
         self.__wrapped__ = subject.function
         self.options = options
-        self._lock = new_lock()
-        self._selector = Selector(subject, options, functools.partial(_graph_backward, subject.name, options.strict))
-        self._history = self._selector.history
+        self._dispatcher = Dispatcher(subject, options, functools.partial(_wrap_backward, options.strict))
+        self._history, self._lock = self._dispatcher.history, self._dispatcher.lock
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
         if dispatch_depth() or saved_tensor_hooks():
             return self._call_in_context(args, kwargs)
-        with self._lock:
-            graph = self._selector.last
-            result = graph.run(args, kwargs)
-            if result is MISS:
-                return self._select(args, kwargs)
-            graph.replays += 1
-            self._history.replays += 1
-            return result
+        lock, is_stalled = self._lock, False
+        try:  # as `locking.holding` does, which would cost a microsecond
+            lock.acquire(False) or wait_for(lock)
+            graph = self._dispatcher.last
+            if (result := graph.run(args, kwargs)) is not MISS:
+                graph.replays += 1
+                self._history.replays += 1
+                return result
+        except Stalled:
+            is_stalled = True
+        finally:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:
+                pass
+        return (self._dispatcher.call_without_a_turn if is_stalled else self._select)(args, kwargs)
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, insist: bool = False) -> Any:
         if os.environ.get("GRAPHTRACK_DISABLE", "0") not in ("", "0"):
             return self._inline(args, kwargs, "because GRAPHTRACK_DISABLE is set")
         if stream_is_capturing():
             return self._inline(args, kwargs, "inside another capture")
-        if modes.is_transformed():
-            return self._inline(args, kwargs, "under a tracer, a function transform or a torch function mode")
-        return self._selector.call(args, kwargs, insist=insist)
+        why = "under a tracer, a function transform or a torch function mode" if modes.is_transformed() else None
+        return self._dispatcher.call(args, kwargs, insist=insist, eager=why)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any], why: str) -> Any:
         self._history.ran_eagerly(why)
@@ -100,9 +105,9 @@ class Graphed(Transparent):
         active = dispatcher.modes()
         if not all(getattr(mode, "passive", False) for mode in active):
             return self._inline(args, kwargs, "inside another captured function, or under a dispatch mode")
-        with self._lock, contextlib.ExitStack() as stack:
-            if stream_is_capturing():
-                return self._inline(args, kwargs, "inside another capture")
+        if stream_is_capturing():
+            return self._inline(args, kwargs, "inside another capture")
+        with contextlib.ExitStack() as stack:
             for mode in reversed(active):
                 stack.enter_context(dispatcher.suspended(mode))
             hooks = saved_tensor_hooks()
@@ -111,21 +116,21 @@ class Graphed(Transparent):
             if (checkpoint := autograd.checkpoint_of(hooks[0])) is not None:
                 return self._call_checkpointed(args, kwargs, *checkpoint)
             cause = "saved-tensor hooks are active, and a graph keeps what it saves in its pool"
-            return self._selector.run_eagerly(args, kwargs, Obstacle(cause, "Call it outside the hooks."))
+            return self._dispatcher.call(args, kwargs, eager=Obstacle(cause, "Call it outside the hooks."))
 
     def _call_checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any], region: Any, recomputing: bool) -> Any:
         replayed = _checkpointed.setdefault(region, [])
         if not recomputing:
-            at, before = len(replayed), self._history.replays
+            at, before = len(replayed), self._history.replays_on_this_thread
             replayed.append(False)
             result = self._select(args, kwargs)
-            replayed[at] = self._history.replays > before
+            replayed[at] = self._history.replays_on_this_thread > before
             return result
         hook = saved_tensor_hooks()[0]  # type: ignore[index]  # a new one for each recomputation
         at = _recomputing[hook] = _recomputing.get(hook, -1) + 1
         if at < len(replayed) and replayed[at]:
             return self._select(args, kwargs, insist=True)
-        return self._inline(args, kwargs, "to recompute a checkpointed call that was eager")
+        return self._dispatcher.call(args, kwargs, eager="to recompute a checkpointed call that was eager")
 
     @property
     def stats(self) -> Stats:
@@ -133,24 +138,24 @@ class Graphed(Transparent):
 
     def liveness(self) -> Liveness:
         """The storages, views and ops of the last warm-up and of every graph, with who holds what now."""
-        with self._lock:
-            return self._selector.liveness()
+        with holding(self._lock, LONG_PATIENCE_SECONDS):
+            return self._dispatcher.liveness()
 
     def meta(self) -> Meta:
         """A `TensorMeta` for each input and output of the graph that was replayed last."""
         if not self._history.replays:
-            raise GraphtrackError(f"`{self._selector.subject.name}` has no graph yet. See its `explain()`.")
-        return self._selector.last.meta
+            raise GraphtrackError(f"`{self._dispatcher.subject.name}` has no graph yet. See its `explain()`.")
+        return self._dispatcher.last.meta
 
     def explain(self) -> str:
         """In words: the graphs, why each capture happened, and why any call ran eagerly."""
-        with self._lock:
-            return self._history.explain(self._selector.graphs())
+        with holding(self._lock, LONG_PATIENCE_SECONDS):
+            return self._history.explain(self._dispatcher.cache.graphs(), self._dispatcher.last)
 
     def reset(self) -> None:
         """Drop the graphs and give their memory back. `stats` goes on counting."""
-        with self._lock:
-            self._selector.reset()
+        with holding(self._lock, LONG_PATIENCE_SECONDS):
+            self._dispatcher.reset()
 
     # Transparency.
 
@@ -185,7 +190,7 @@ class Graphed(Transparent):
         return rewrap(copy.deepcopy(self.__wrapped__, memo), self.options)
 
     def __repr__(self) -> str:
-        return f"<graphtrack.capture of {self._selector.subject.name}>"
+        return f"<graphtrack.capture of {self._dispatcher.subject.name}>"
 
 
 class _Methods(dict[Graphed, Graphed]):
@@ -203,9 +208,5 @@ def _lookup(module: Any, name: str) -> Any:
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
 
 
-def _graph_backward(
-    name: str, strict: bool, on_collectives: Callable[[set[str]], None] | None, function: Callable[..., Any],
-    roots: tuple[Any, ...], recycling: Recycling | None,
-) -> Graphed:  # fmt: skip
-    subject = Subject(function, f"{name}.backward", (), roots=roots, recycling=recycling, on_collectives=on_collectives)
+def _wrap_backward(strict: bool, subject: Subject) -> Graphed:
     return Graphed(subject, Options(strict=strict, max_graphs=8))

@@ -12,16 +12,17 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graphtrack.liveness import dataflow
 from graphtrack.observe import oplog
-from graphtrack.observe.fast_path import RoutineObserver
+from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Observer
 from graphtrack.observe.recorder import Recorder, serial
 
 
-class Short(RoutineObserver):
+class Short(FastObserver):
     def __init__(self, device, stream=None):
         super().__init__(Recorder())
-        self.allow_routine(torch.empty(0, device=device).device, stream)
+        self.allow_fast_path(torch.empty(0, device=device).device, stream)
         self.long_way = []
 
     def _record(self, call, *rest):  # not `run`, whose line would be taken for the user's
@@ -49,7 +50,7 @@ def told(observer):
         )
         for s in recording.storages
     ]
-    return ops, storages, {place[number] for number in observer.read}
+    return ops, storages, {place[number] for number in dataflow.read(observer.recorder.recording)}
 
 
 def training(device):
@@ -155,7 +156,10 @@ def test_the_short_way_notes_what_is_written(device):
     x, y = torch.ones(2, device=device), torch.ones(2, device=device)
     with Short(device) as observer:
         x[1:].copy_(y[:1])
-    assert (observer.written, observer.read) == ({serial(x.untyped_storage())}, {serial(y.untyped_storage())})
+    assert (dataflow.written(recording := observer.recorder.recording), dataflow.read(recording)) == (
+        {serial(x.untyped_storage())},
+        {serial(y.untyped_storage())},
+    )
 
 
 def test_another_device_or_stream_takes_the_long_way(device):

@@ -31,7 +31,8 @@ from graphtrack.compat import dynamo, object_layout
 from graphtrack.observe.recorder import serial
 from graphtrack.replay.autograd import activation_spill
 from graphtrack.replay.guards import exact, fast_check
-from graphtrack.replay.plan import generate
+from graphtrack.replay.guards.conditions import Guard
+from graphtrack.replay.plan import derive
 from graphtrack.replay.state.slots import Kind
 
 EXAMPLES = int(os.environ.get("GRAPHTRACK_FUZZ_EXAMPLES", "60"))
@@ -285,18 +286,23 @@ def test_random_programs_equal_eager(device):
 
 
 def passes(kind):
-    return lambda patch: patch.setitem(exact._CONDITIONS, kind, lambda *_: "True")
+    return lambda patch: patch.setitem(exact._GUARDS, kind, lambda *_: Guard("true", (True,)))
 
 
 def without_addresses(patch):
     change = World.change  # a resize would turn the stale address into a write to the heap, not into a wrong value
     patch.setattr(World, "change", lambda self, what, *rest: change(self, what.replace("resize", "data"), *rest))
-    write_checks = exact._write_checks
+    guards_of = exact._guards_of
     patch.setattr(
         exact,
-        "_write_checks",
-        lambda read, slots, uses, **how: write_checks(read, slots, exact.Uses(replaced=uses.replaced), **how),
+        "_guards_of",
+        lambda slots, find, uses, **how: guards_of(slots, find, exact.SlotUses(replaced=uses.replaced), **how),
     )
+
+
+def without_overlap_guards(patch):
+    guards = derive._staging_guards
+    patch.setattr(derive, "_staging_guards", lambda *args: [each for each in guards(*args) if each.kind == "true"])
 
 
 SABOTAGE = {
@@ -308,17 +314,17 @@ SABOTAGE = {
     "addresses": without_addresses,
     "layouts": lambda patch: patch.setattr(dynamo, "tensor_check", lambda tensors: lambda *_: True),
     "modes": lambda patch: patch.setattr(dynamo, "global_state_check", lambda: lambda: True),
-    "overlap": lambda patch: patch.setattr(generate, "_write_overlap_checks", lambda *_: None),
-    "tripwire": lambda patch: patch.setattr(fast_check.Tripwire, "_release_tripped", lambda self: True),
-    "arguments' tripwire": lambda patch: patch.setattr(fast_check.TensorTripwire, "holds", lambda *_: True),
-    "leases": lambda patch: patch.setattr(activation_spill.Residence, "move", lambda *_, out: None),
+    "overlap": without_overlap_guards,
+    "fast check": lambda patch: patch.setattr(fast_check.StateCheck, "_unwatch_changed", lambda self: True),
+    "arguments' fast check": lambda patch: patch.setattr(fast_check.TensorCheck, "holds", lambda *_: True),
+    "leases": lambda patch: patch.setattr(activation_spill.Activations, "move", lambda *_, out: None),
 }
 
 
 @pytest.mark.parametrize("guard", SABOTAGE)
 def test_with_a_guard_switched_off_it_finds_a_wrong_result(guard):
-    if guard == "tripwire" and object_layout.layout().dict_version is None:
-        pytest.skip("this Python has no tripwire for state, only the exact checks")
+    if guard == "fast check" and object_layout.layout().dict_version is None:
+        pytest.skip("this Python has no fast check for state, only the exact checks")
     done = in_own_process("cpu", guard)
     assert "found a wrong result" in done.stdout, done.stderr
     print(done.stdout)
@@ -333,7 +339,7 @@ def stop_at_a_wrong_result(machine):
 
 
 if __name__ == "__main__":
-    exact._WORTH_A_TRIPWIRE = 1  # these programs have few tensors
+    exact._WORTH_A_FAST_CHECK = 1  # these programs have few tensors
     if sys.argv[2:]:
         Machine.worlds_agree = invariant()(stop_at_a_wrong_result)
         SABOTAGE[sys.argv[2]](pytest.MonkeyPatch())

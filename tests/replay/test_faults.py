@@ -15,11 +15,11 @@ import torch
 
 import graphtrack
 from graphtrack.memory import collector, deferred
-from graphtrack.replay import pipeline
-from graphtrack.replay.guards import fingerprint
+from graphtrack.replay.guards import exact, fingerprint
 from graphtrack.replay.plan import generate
-from graphtrack.replay.record import capture, warmup
+from graphtrack.replay.record import capture
 from graphtrack.replay.runtime import pool
+from graphtrack.replay.state import hints
 
 PACKAGE = os.path.dirname(graphtrack.__file__)
 STAGES = {"warm-up": 0, "capture": 1, "replay": 2, "backward's warm-up": 1, "backward's capture": 2}
@@ -156,11 +156,13 @@ def interrupt_throughout(bench, stage, within, *, points):
 
 
 FAILING = {
-    "the walk": (warmup, "take_snapshot"),
-    "comparing states": (fingerprint, "marks_of"),
+    "the walk": (hints, "take_snapshot"),
+    "comparing states": (fingerprint, "fingerprint_of"),
     "making the pool": (pool, "byte_buffer"),
-    "making stand-ins": (capture, "make_stand_ins"),
-    "writing guards": (pipeline, "write_guards"),
+    "making stand-ins": (capture, "StandIns"),
+    "describing results": (capture, "Results"),
+    "deriving guards": (exact, "slot_guards"),
+    "writing guards": (generate, "write_guards"),
     "planning copies": (generate, "copier"),
 }
 

@@ -16,7 +16,7 @@ def state(monkeypatch):
     monkeypatch.setattr(cudnn, "drops_out", lambda args: args[1] == 0)
     monkeypatch.setattr(cudnn, "dropout_state", lambda device: state["address"])
     for observer in (observers.WarmupObserver, observers.CaptureObserver):
-        monkeypatch.setattr(observer, "_routines", {id(torch.ops.aten.cumsum.default): None})
+        monkeypatch.setattr(observer, "_fast_ops", {id(torch.ops.aten.cumsum.default): None})
     return state
 
 

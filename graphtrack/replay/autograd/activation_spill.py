@@ -1,9 +1,8 @@
 """A forward's claim on the pool that holds what it saved, until its backward has run."""
 
 import operator
-import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,10 +12,9 @@ from graphtrack.compat import references
 from graphtrack.compat.storage import raw_stream
 from graphtrack.errors import GraphtrackError, HazardError
 from graphtrack.memory.copies import copier
+from graphtrack.observe.fast_path import watched_calls
 from graphtrack.replay.autograd.saving import Recycling
-from graphtrack.replay.cached_graph import Graph
-from graphtrack.replay.guards.fast_check import StorageTripwire
-from graphtrack.replay.record.observers import watchers
+from graphtrack.replay.guards.fast_check import StorageCheck
 from graphtrack.replay.runtime.arena import aligned
 from graphtrack.replay.runtime.pool import Pool
 from graphtrack.triton_kernels import Copy
@@ -31,25 +29,30 @@ class SecondBackward(GraphtrackError, RuntimeError):
         super().__init__(f"Trying to backward through the graph a second time: what `{name}` saved is gone.")
 
 
-class Residence:
-    """The bytes that a forward leaves in its pool for its backward, and how to move them out and back."""
+class Activations:
+    """The bytes that a forward leaves in its pool for its backward, and how to move them out and back.
 
-    def __init__(self, name: str, owner: object, pool: Pool, blocks: list[Block], kept: list[object]) -> None:
-        self.name, self.owner, self.pool, self.kept = name, owner, pool, kept
+    `saved` are the tensors that the backward reads. Of their storages, `outside` are used where they are, and `inputs`
+    are copies of arguments. `memory` is what the addresses lie in.
+    """
+
+    def __init__(
+        self, name: str, owner: object, pool: Pool, *, blocks: Iterable[Block], saved: list[Tensor],
+        outside: dict[UntypedStorage, str], inputs: dict[int, str], memory: object, recycling: Recycling | None,
+        is_padded: bool, is_compiled: bool,
+    ) -> None:  # fmt: skip
+        self.name, self.owner, self.pool, self.inputs, self._memory = name, owner, pool, inputs, memory
+        self.recycling, self.is_padded, self.is_compiled = recycling, is_padded, is_compiled
+        self.outside, self.outside_names = StorageCheck(outside), [*outside.values()]
         self._blocks: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
         for device, address, nbytes in blocks:
             if nbytes:
                 self._blocks[device].append((address, nbytes))
-        self.is_padded = self.is_compiled = False
-        self.recycling: Recycling | None = None
-        self.windows: list[UntypedStorage] = []  # of the saved tensors that are in the pool
-        self.outside = StorageTripwire(())  # on the storages that the forward saves by pointer
-        self.outside_paths: list[str] = []
-        self.inputs: dict[int, str] = {}  # the paths of the staged inputs that were saved, by their windows' storages
+        self._windows = [*filter(self._covers, (tensor.untyped_storage() for tensor in saved))]
         self._copiers: dict[tuple[torch.device, bool], Callable[..., None]] = {}
 
     def holds(self, storage: UntypedStorage) -> bool:
-        if any(mode.is_born(storage) for mode in watchers()):
+        if any(recorder.is_born(storage) for recorder in watched_calls()):
             return False  # in recycled bytes, and a replay copies it out like any output
         return self._covers(storage)
 
@@ -66,7 +69,7 @@ class Residence:
 
     def users(self) -> int:
         """How many tensors look at the saved bytes."""
-        return sum(map(references.users_of, self.windows))
+        return sum(map(references.users_of, self._windows))
 
     def allocate(self) -> list[Tensor]:
         sizes = {device: sum(aligned(nbytes) for _, nbytes in blocks) for device, blocks in self._blocks.items()}
@@ -92,44 +95,31 @@ class Residence:
 class Lease:
     """One forward's claim on its pool. It lives on the storage of a saved tensor, so autograd decides when it ends."""
 
-    def __init__(self, residence: Residence) -> None:
-        self.residence, self.owner = residence, residence.owner
-        self._outside: list[Any] = [*map(operator.call, residence.outside.storages)]  # alive, as eager would keep them
+    def __init__(self, activations: Activations) -> None:
+        self.activations, self.owner = activations, activations.owner
+        self._outside: list[Any] = [
+            *map(operator.call, activations.outside.storages)
+        ]  # alive, as eager would keep them
         self._spilled: list[Tensor] | None = None
-        residence.pool.lease = weakref.ref(self)
+        activations.pool.lease_to(self)
 
     def spill(self) -> None:
         if self._spilled is None:
-            spilled = self.residence.allocate()
-            self.residence.move(spilled, out=True)
+            spilled = self.activations.allocate()
+            self.activations.move(spilled, out=True)
             self._spilled = spilled
 
     def reclaim(self) -> None:
-        if (moved := self.residence.outside.first_moved()) is not None:
-            path = self.residence.outside_paths[moved]
-            message = f"the backward of `{self.residence.name}` needs {path}, which has moved since the forward."
+        if (moved := self.activations.outside.first_moved()) is not None:
+            path = self.activations.outside_names[moved]
+            message = f"the backward of `{self.activations.name}` needs {path}, which has moved since the forward."
             raise HazardError("moved", f"{message}\nResize it after the backward, or run the forward again.")
-        pool = self.residence.pool
+        pool = self.activations.pool
         if pool.cuda is not None:
             pool.cuda.streams.follow()
         if pool.lease() is not self:
             if self._spilled is None:
-                raise SecondBackward(self.residence.name)
+                raise SecondBackward(self.activations.name)
             pool.vacate()
-            self.residence.move(self._spilled, out=False)
-            pool.lease = weakref.ref(self)
-
-
-def vacater(pool: Pool, owner: object, graph: Graph) -> Callable[[], None]:
-    """Returns what clears the pool for `graph`. If that keeps evicting another wrapper, it gets a pool of its own."""
-    reference, evictions = weakref.ref(graph), [0]
-
-    def vacate() -> None:
-        if (lease := pool.vacate()) is not None and lease.owner is not owner:
-            evictions[0] += 1
-            alive = reference() if evictions[0] == 2 else None
-            if alive is not None and alive.give_way("its pool is on lease to another function"):
-                pool.owners.discard(owner)
-                pool.owners.add(lease.owner)
-
-    return vacate
+            self.activations.move(self._spilled, out=False)
+            pool.lease_to(self)

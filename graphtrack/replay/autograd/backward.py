@@ -8,8 +8,8 @@ import contextlib
 import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx as nx
@@ -19,32 +19,44 @@ from torch import Tensor
 from graphtrack.compat import autograd, dispatcher, dynamo
 from graphtrack.compat.storage import Unobserved, stream_is_capturing
 from graphtrack.errors import GraphtrackError
+from graphtrack.liveness import dataflow
 from graphtrack.memory.deferred import undisturbed
 from graphtrack.memory.devices import CPU
+from graphtrack.observe.fast_path import watched_calls
+from graphtrack.observe.source import Variable
 from graphtrack.replay import interrupts
-from graphtrack.replay.autograd.activation_spill import Lease, Residence, SecondBackward
+from graphtrack.replay.autograd.activation_spill import Activations, Lease, SecondBackward
+from graphtrack.replay.autograd.saving import Recycling
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.record.observers import watchers
 from graphtrack.replay.runtime import resizing
 from graphtrack.replay.runtime.cuda import Streams
-from graphtrack.replay.runtime.pool import LOCK
+from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, holding
 from graphtrack.replay.runtime.workspaces import may_multiply
+from graphtrack.replay.state.snapshot import Subject
 
 HOOKED = "an output that another was computed from has a hook or `retain_grad`, and a graph keeps that gradient inside"
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
+class BackwardSubject(Subject):
+    recycling: Recycling | None = None  # if it may reuse its forward's pool
+    on_collectives: Callable[[set[str]], None] | None = None  # tells its forward of their groups
+
+
+@dataclass(frozen=True, slots=True)
 class Part:
     """Outputs whose histories meet. In eager, each such part can be differentiated, and freed, on its own."""
 
-    outputs: list[str]  # variables
+    outputs: list[Variable]
     edges: list[Any]
     leaves: list[Tensor]  # the stand-ins of the tensors that get gradients
     interior: list[int]  # the positions of the outputs that another was computed from
     contexts: list[Any]  # the nodes of the user's own `autograd.Function`s
 
 
-def parts_of(outputs: dict[str, Tensor], stand_ins: set[int], is_local: Callable[[Tensor], bool]) -> list[Part]:
+def parts_of(
+    outputs: dict[Variable, Tensor], stand_ins: Collection[int], is_local: Callable[[Tensor], bool]
+) -> list[Part]:
     history: nx.Graph[Any] = nx.Graph()
     leaves: dict[Any, list[Tensor]] = defaultdict(list)
     for variable, tensor in outputs.items():
@@ -66,7 +78,7 @@ def parts_of(outputs: dict[str, Tensor], stand_ins: set[int], is_local: Callable
         variables = [variable for variable in outputs if variable in nodes]
         unique = {id(leaf): leaf for node in leaves if node in nodes for leaf in leaves[node]}
         edges = [torch.autograd.graph.get_gradient_edge(outputs[variable]) for variable in variables]
-        fed = {edge for node in nodes if not isinstance(node, str) for edge in node.next_functions}
+        fed = {edge for node in nodes if not isinstance(node, Variable) for edge in node.next_functions}
         interior = [at for at, v in enumerate(variables) if (outputs[v].grad_fn, outputs[v].output_nr) in fed]
         contexts = [
             node for node in nodes if (cls := autograd.function_of(node)) and not cls.__module__.startswith("torch.")
@@ -78,30 +90,35 @@ def parts_of(outputs: dict[str, Tensor], stand_ins: set[int], is_local: Callable
 class Backward:
     """The backward of one part."""
 
-    def __init__(self, part: Part, residence: Residence, graphed: Callable[..., Any]) -> None:
-        self.residence = residence
+    def __init__(
+        self, part: Part, activations: Activations, wrap: Callable[[Subject], Callable[..., Any]],
+        on_collectives: Callable[[set[str]], None] | None,
+    ) -> None:  # fmt: skip
+        self.activations = activations
         self.interior = part.interior
         self._contexts = [(vars(node), dict(vars(node))) for node in part.contexts]
         roots = (*{autograd.function_of(node) for node in part.contexts}, *(live for live, _ in self._contexts))
-        run = _Differentiate(part, residence).run
-        self._keeping = graphed(run, roots, None)
-        self._freeing = graphed(run, roots, residence.recycling) if residence.recycling else self._keeping
+        run, name = _Differentiate(part, activations).run, f"{activations.name}.backward"
+        subject = BackwardSubject(run, name, (), roots=roots, on_collectives=on_collectives)
+        self._keeping = self._freeing = wrap(subject)
+        if activations.recycling is not None:
+            self._freeing = wrap(replace(subject, recycling=activations.recycling))
 
     def __call__(self, lease: Lease, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise GraphtrackError(
-                f"`{self.residence.name}` was replayed, and a replay cannot be differentiated twice "
+                f"`{self.activations.name}` was replayed, and a replay cannot be differentiated twice "
                 "(`create_graph=True`). Call the plain function here, or capture the whole step, backward included."
             )
-        with LOCK:
+        with holding(self.activations.pool.lock, LONG_PATIENCE_SECONDS):  # even an eager backward reads the pool
             lease.reclaim()
             for live, original in self._contexts:  # one `ctx` serves every call, and a backward may use it up
                 live.update({name: value for name, value in original.items() if live.get(name, live) is not value})
-            residence, keeps = self.residence, autograd.keeps_graph()
-            if keeps and residence.is_compiled:  # Inductor's backward may overwrite what it saved
-                residence.pool.vacate()
-            elif not keeps and residence.recycling:
-                residence.pool.evict()
+            activations, keeps = self.activations, autograd.keeps_graph()
+            if keeps and activations.is_compiled:  # Inductor's backward may overwrite what it saved
+                activations.pool.vacate()
+            elif not keeps and activations.recycling:
+                activations.pool.evict()
             result: tuple[Tensor | None, ...] = (self._keeping if keeps else self._freeing)(*grads)
             return result
 
@@ -143,43 +160,43 @@ def _seeds_on(device: torch.device, values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _Differentiate:
-    def __init__(self, part: Part, residence: Residence) -> None:
-        self._part, self._residence = part, residence
+    def __init__(self, part: Part, activations: Activations) -> None:
+        self._part, self._activations = part, activations
 
     def run(self, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        part, residence = self._part, self._residence
+        part, activations = self._part, self._activations
         given = [(edge, grad) for edge, grad in zip(part.edges, grads, strict=True) if grad is not None]
         if not given or not part.leaves:
             return (None,) * len(part.leaves)
-        if residence.recycling is not None:
-            residence.recycling.restart()
-        users = residence.users() if part.contexts else 0
+        if activations.recycling is not None:
+            activations.recycling.restart()
+        users = activations.users() if part.contexts else 0
         found = self._run(*zip(*given, strict=True))
-        for written in (watcher.written for watcher in watchers()):
-            for path in (path for number, path in residence.inputs.items() if number in written):
-                message = f"The backward of `{residence.name}` writes `{path}`, of which the graph has only a copy."
+        for written in (dataflow.written(recorder.recording) for recorder in watched_calls()):
+            for path in (path for number, path in activations.inputs.items() if number in written):
+                message = f"The backward of `{activations.name}` writes `{path}`, of which the graph has only a copy."
                 raise GraphtrackError(f"{message} Name that argument in `shared=`.")
-        if part.contexts and residence.users() > users:
+        if part.contexts and activations.users() > users:
             gc.collect()
-        if part.contexts and residence.users() > users:
-            message = f"A custom backward in `{residence.name}` keeps a saved tensor, which the next call overwrites."
+        if part.contexts and activations.users() > users:
+            message = f"A custom backward in `{activations.name}` keeps a saved tensor, which the next call overwrites."
             raise GraphtrackError(f"{message} Keep a clone of it.")
         return found
 
     def _run(self, edges: tuple[Any, ...], seeds: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-        residence, cuda = self._residence, self._residence.pool.cuda
+        activations, cuda = self._activations, self._activations.pool.cuda
         eager_on_cuda = cuda is not None and not stream_is_capturing()
         with interrupts.Held(), contextlib.ExitStack() as stack:
-            mode = _Uncaptured(cuda.streams if cuda and eager_on_cuda else None, passive=bool(watchers()))
-            if eager_on_cuda or (self._part.contexts and not watchers()):
+            mode = _Uncaptured(cuda.streams if cuda and eager_on_cuda else None, passive=bool(watched_calls()))
+            if eager_on_cuda or (self._part.contexts and not watched_calls()):
                 stack.enter_context(mode)
             if cuda is not None and eager_on_cuda:  # each node runs on its forward's stream
                 stack.enter_context(undisturbed())  # a graph that died now would take the workspaces with it
                 stack.enter_context(cuda.streams.on_capture_stream())
             if self._part.contexts:
                 mode.prime_workspaces()  # a custom backward may call cuBLAS with no op
-                stack.enter_context(resizing.skipping(residence.keeps_memory))
-            if residence.is_compiled:
+                stack.enter_context(resizing.skipping(activations.keeps_memory))
+            if activations.is_compiled:
                 stack.enter_context(dynamo.without_donated_buffers())
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             with interrupts.Allowed():
@@ -187,7 +204,7 @@ class _Differentiate:
         dense = {at: grad for at, grad in enumerate(found) if grad is not None and grad.layout is torch.strided}
         for grad in (grad for grad in dense.values() if eager_on_cuda and grad.is_cuda):
             grad.record_stream(torch.cuda.current_stream(grad.device))
-        held = {at for at, grad in dense.items() if residence.holds(grad.untyped_storage())}
+        held = {at for at, grad in dense.items() if activations.holds(grad.untyped_storage())}
         return tuple(grad.clone() if at in held else grad for at, grad in enumerate(found))
 
 
@@ -197,7 +214,7 @@ class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: tuple[Backward, tuple[Tensor, ...], tuple[Tensor, ...]], *inputs: Tensor) -> Any:
         ctx.backward, outputs, saved = job
-        ctx.shapes = [tensor.shape for tensor in inputs] if ctx.backward.residence.is_padded else None
+        ctx.shapes = [tensor.shape for tensor in inputs] if ctx.backward.activations.is_padded else None
         ctx.interior = [weakref.ref(outputs[at]) for at in ctx.backward.interior]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
@@ -208,7 +225,9 @@ class Replayed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         token = ctx.saved_tensors[0]  # reading them all raises, as eager does, if one was written since
         if any(autograd.is_hooked(output()) for output in ctx.interior):
-            raise GraphtrackError(f"In a replay of `{ctx.backward.residence.name}`, {HOOKED}. Call the plain function.")
+            raise GraphtrackError(
+                f"In a replay of `{ctx.backward.activations.name}`, {HOOKED}. Call the plain function."
+            )
         found = ctx.backward(token.untyped_storage().graphtrack_lease, grads)
         return None, *(found if ctx.shapes is None else map(_cut_to, found, ctx.shapes))
 
@@ -217,13 +236,13 @@ def _cut_to(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
     return grad if grad is None or grad.shape == shape else grad[tuple(map(slice, shape))]
 
 
-def attacher(residence: Residence, backwards: list[Backward]) -> Callable[..., list[Tensor]]:
+def attacher(activations: Activations, backwards: list[Backward]) -> Callable[..., list[Tensor]]:
     """Returns `attach((outputs, inputs, saved), ...)`, with a triple for each part, which gives all the outputs."""
     allocate, apply = dynamo.allocator(CPU), autograd.plain_apply(Replayed)
 
     def attach(*parts: tuple[tuple[Tensor, ...], ...]) -> list[Tensor]:
         token = allocate((0,), (1,), torch.uint8)
-        token.untyped_storage().graphtrack_lease = Lease(residence)  # type: ignore[attr-defined]
+        token.untyped_storage().graphtrack_lease = Lease(activations)  # type: ignore[attr-defined]
         attached: list[Tensor] = []
         for backward, (outputs, inputs, saved) in zip(backwards, parts, strict=True):
             attached += apply((backward, outputs, (token, *saved)), *inputs)

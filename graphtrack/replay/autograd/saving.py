@@ -10,10 +10,9 @@ from torch import Tensor
 from graphtrack.compat import dispatcher, graphs
 from graphtrack.compat.storage import Unobserved
 from graphtrack.observe.recorder import Recorder, storage_of
-from graphtrack.replay.cached_graph import Need
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.cuda import block_states, live_blocks, release_cache
-from graphtrack.replay.runtime.pool import Pool
+from graphtrack.replay.runtime.pool import Need, Pool
 from graphtrack.replay.runtime.window import Window
 
 
@@ -29,6 +28,11 @@ class Saved:
             self.window = Window.of(tensor) if is_plain else None
         self.reads = self.most_reads = 0  # in this backward, and in any one before it
         self.is_lent = False
+
+    def point_at(self, address: int | None) -> None:
+        """From now on it owns nothing: it looks at its storage's place in the pool, or with None at nothing."""
+        with torch.inference_mode(False):
+            self.tensor = None if address is None or self.window is None else self.window.at(address)
 
     def unpack(self) -> Tensor:
         tensor = self.tensor

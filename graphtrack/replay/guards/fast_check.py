@@ -1,7 +1,7 @@
 """Tells in a few microseconds that none of a graph's regions, or of the tensors that it is passed, has changed.
 
 Reading 300 parameters and their modules through Python costs about 100 microseconds. Instead, the words of memory
-that any change would alter (see `compat.witness`) are gathered and compared, a level of nesting at a time.
+that any change would alter (see `compat.object_layout`) are gathered and compared, a level of nesting at a time.
 A difference proves nothing: it only sends that region to its own, exact check.
 """
 
@@ -18,11 +18,11 @@ from torch import Tensor, UntypedStorage
 from graphtrack.compat import dynamo, object_layout
 from graphtrack.compat.object_layout import MEMORY, WORD
 
-_SHORTEST_REST, _LONGEST_REST = 16, 4096
+_SHORTEST_BACKOFF, _LONGEST_BACKOFF = 16, 4096
 
 
 @dataclass(eq=False, slots=True)
-class Region:
+class WatchedRegion:
     # None if the region has changed; else its containers and tensors, and its plain values.
     check: Callable[[], tuple[tuple[Any, ...], tuple[Any, ...]] | None]
     stages: tuple[int, ...]  # of each container: how many stages lead to it
@@ -36,59 +36,59 @@ class _Stage:
     expected: NDArray[np.uint64]
 
 
-class Tripwire:
+class StateCheck:
     """The caller must stop using it when a region's root dies."""
 
-    def __init__(self, regions: list[Region]) -> None:
+    def __init__(self, regions: list[WatchedRegion]) -> None:
         self._regions = regions
         self._stages: list[_Stage] = []
         self._fast: list[tuple[NDArray[np.int64], bytes]] = []
-        self._restless = list(range(len(regions)))  # not watched: checked exactly on every call
-        self._rest = _SHORTEST_REST
+        self._unwatched = list(range(len(regions)))  # checked exactly on every call
+        self._backoff = _SHORTEST_BACKOFF
         self._countdown = 1  # a graph that is used once never pays for its words
 
     def holds(self) -> bool:
         for words, expected in self._fast:
             if MEMORY[words].tobytes() != expected:
-                if not self._release_tripped():
+                if not self._unwatch_changed():
                     return False
                 break
-        if self._restless:
+        if self._unwatched:
             regions = self._regions
-            for index in self._restless:
+            for index in self._unwatched:
                 if regions[index].check() is None:
                     return False
             self._countdown -= 1
             if not self._countdown:
-                self._watch_restless()
+                self._watch_again()
         return True
 
-    def _release_tripped(self) -> bool:
+    def _unwatch_changed(self) -> bool:
         """Stop watching the regions whose words differ, unless one of them has really changed."""
-        tripped = np.zeros(len(self._regions), dtype=bool)
+        changed = np.zeros(len(self._regions), dtype=bool)
         for stage in self._stages:
-            safe = ~tripped[stage.owners]
+            safe = ~changed[stage.owners]
             owners = np.unique(stage.owners[safe][MEMORY[stage.words[safe]] != stage.expected[safe]])
             if any(self._regions[index].check() is None for index in owners.tolist()):
                 return False
-            tripped[owners] = True
-        keep = [~tripped[stage.owners] for stage in self._stages]
+            changed[owners] = True
+        keep = [~changed[stage.owners] for stage in self._stages]
         self._set([_Stage(s.words[k], s.owners[k], s.expected[k]) for s, k in zip(self._stages, keep, strict=True)])
-        self._restless += np.flatnonzero(tripped).tolist()
-        self._countdown = self._rest
-        self._rest = min(2 * self._rest, _LONGEST_REST)
+        self._unwatched += np.flatnonzero(changed).tolist()
+        self._countdown = self._backoff
+        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
         return True
 
-    def _watch_restless(self) -> None:
+    def _watch_again(self) -> None:
         layout = object_layout.layout()
         if layout is None or layout.dict_version is None:
             return
         added: dict[int, tuple[list[int], list[int]]] = {}
         alive, unwatched = [], []
-        for index in self._restless:
+        for index in self._unwatched:
             region = self._regions[index]
             if (found := region.check()) is None:  # another thread got there first
-                self._countdown = self._rest
+                self._countdown = self._backoff
                 return
             containers, region.values = found
             if not all(object_layout.can_watch(each) for each in containers if isinstance(each, Tensor)):
@@ -110,14 +110,14 @@ class Tripwire:
                 np.concatenate([old.expected, MEMORY[new]]),
             )
         self._set(stages)
-        self._restless = unwatched
+        self._unwatched = unwatched
 
     def _set(self, stages: list[_Stage]) -> None:
         self._stages = stages
         self._fast = [(stage.words, stage.expected.tobytes()) for stage in stages if len(stage.words)]
 
 
-class TensorTripwire:
+class TensorCheck:
     """Checks the layouts and addresses of tensors that are the same objects on most calls: a cache, or weights."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
@@ -125,7 +125,7 @@ class TensorTripwire:
         self._addresses = [tensor.data_ptr() for tensor in tensors]
         self._items, self._ids = b"", set[int]()
         self._stages: list[tuple[NDArray[np.int64], bytes]] = []
-        self._rest, self._countdown = _SHORTEST_REST, 2
+        self._backoff, self._countdown = _SHORTEST_BACKOFF, 2
 
     def holds(self, tensors: tuple[Tensor, ...], others: tuple[Any, ...]) -> bool:
         """None of `tensors` may be among `others`."""
@@ -140,7 +140,7 @@ class TensorTripwire:
             return False
         self._countdown -= 1
         if not self._countdown:
-            self._countdown, self._rest = self._rest, min(2 * self._rest, _LONGEST_REST)
+            self._countdown, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
             self._watch(tensors)
         return {*map(id, others)}.isdisjoint(map(id, tensors))
 
@@ -152,7 +152,7 @@ class TensorTripwire:
         self._items, self._ids = object_layout.items_of(tensors), {*map(id, tensors)}
 
 
-class StorageTripwire:
+class StorageCheck:
     """Checks that storages, which it holds weakly, are alive and where they were."""
 
     def __init__(self, storages: Collection[UntypedStorage]) -> None:

@@ -13,14 +13,12 @@ from graphtrack.memory.layout import is_released
 from graphtrack.observe.oplog import dtype_name
 from graphtrack.observe.recorder import serial
 from graphtrack.replay.buckets import Padding
-from graphtrack.replay.guards.exact import contents
-from graphtrack.replay.record.journal import MAX_VALUE_NBYTES
-from graphtrack.replay.record.warmup import Lessons
+from graphtrack.replay.state.hints import MAX_VALUE_NBYTES, Hints, contents
 from graphtrack.replay.state.slots import SEQUENCES, Kind, is_value
 from graphtrack.replay.state.snapshot import Snapshot
 
 
-class Mark(NamedTuple):
+class Digest(NamedTuple):
     kind: Kind
     content: Hashable
     place: Hashable = None  # where a tensor is, or which object it is
@@ -31,31 +29,31 @@ class Mark(NamedTuple):
         return self.kind is Kind.SEQUENCE or (self.kind is Kind.VALUE and str(self.content).lstrip("-")[:1].isdigit())
 
 
-Marks = dict[str, Mark]
+Fingerprint = dict[str, Digest]
 
 
 @uncollected()
-def marks_of(snapshot: Snapshot, lessons: Lessons, padding: Padding | None) -> Marks:
-    marks, padded = {}, snapshot.padded(padding)
+def fingerprint_of(snapshot: Snapshot, hints: Hints, padding: Padding | None) -> Fingerprint:
+    digests, padded = {}, snapshot.padded(padding)
     for slot in snapshot.slots:
         value, kind = slot.value, slot.kind
         if slot.write_only or slot.append_only or slot.parent is None:
             continue
         if kind is Kind.TENSOR or kind is Kind.ARRAY:
-            planned = slot in padded or lessons.is_planned(slot)
-            valued = slot.path in lessons.valued
+            planned = slot in padded or hints.is_planned(slot)
+            valued = slot.path in hints.valued
             if kind is Kind.ARRAY:
                 place = None if planned or valued else content_of(value, valued=True)
             else:
                 place = None if planned or is_released(value) else (serial(value.untyped_storage()), value.data_ptr())
-            marks[slot.path] = Mark(kind, content_of(value, valued=valued), place)
+            digests[slot.path] = Digest(kind, content_of(value, valued=valued), place)
         elif kind is Kind.IDENTITY:
-            marks[slot.path] = Mark(kind, type(value).__name__, id(value))
+            digests[slot.path] = Digest(kind, type(value).__name__, id(value))
         elif kind is Kind.SAME:
-            marks[slot.path] = Mark(kind, slot.first and slot.first.path)
+            digests[slot.path] = Digest(kind, slot.first and slot.first.path)
         elif kind is not Kind.DICT or slot.keys is None:
-            marks[slot.path] = Mark(kind, content_of(value))
-    return marks
+            digests[slot.path] = Digest(kind, content_of(value))
+    return digests
 
 
 def content_of(value: Any, *, valued: bool = False) -> Hashable:
@@ -70,12 +68,12 @@ def content_of(value: Any, *, valued: bool = False) -> Hashable:
     return len(value) if isinstance(value, (dict, set, *SEQUENCES)) else type(value).__name__
 
 
-def changed_paths(old: Marks, new: Marks) -> list[str]:
-    """Those that both have, outermost first. What comes and goes shows in its container's mark."""
-    return [path for path, mark in new.items() if old.get(path, mark) != mark]
+def changed_paths(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """Those that both have, outermost first. What comes and goes shows in its container's digest."""
+    return [path for path, digest in new.items() if old.get(path, digest) != digest]
 
 
-def describe_change(path: str, old: Mark, new: Mark) -> str:
+def describe_change(path: str, old: Digest, new: Digest) -> str:
     if old.kind is new.kind and old.content == new.content:
         what = {Kind.TENSOR: "is another tensor, or has moved", Kind.ARRAY: "has other values"}
         return f"`{path}` {what.get(new.kind, 'is another object')}"
@@ -83,10 +81,10 @@ def describe_change(path: str, old: Mark, new: Mark) -> str:
     return f"`{path}` has other values or strides" if before == after else f"`{path}` changed from {before} to {after}"
 
 
-def _in_words(mark: Mark) -> str:
-    content: Any = mark.content
-    if mark.kind in (Kind.TENSOR, Kind.ARRAY):
+def _in_words(digest: Digest) -> str:
+    content: Any = digest.content
+    if digest.kind in (Kind.TENSOR, Kind.ARRAY):
         return f"{dtype_name(content[1])}{list(content[0])}"
-    if mark.kind is Kind.SAME:
+    if digest.kind is Kind.SAME:
         return f"the same as `{content}`"
     return f"{content} items" if isinstance(content, int) else reprlib.repr(content)[1:-1]

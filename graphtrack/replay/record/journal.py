@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from graphtrack.compat import autograd
-from graphtrack.replay.guards.exact import contents
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.window import Window
+from graphtrack.replay.state.hints import contents
 from graphtrack.replay.state.slots import ABSENT, Kind, Slot, attribute, is_value, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
-MAX_VALUE_NBYTES = 64 << 10  # of an array or a CPU tensor whose contents are compared on every call
-
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class Assignment:
     """The call left `new` at `key` of what `container` holds. For a list, the key is a slice."""
 
     container: Slot
@@ -85,7 +83,7 @@ class Journal:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.replacements: dict[int, Any] = {}  # by the `id` of the original
-        self._substitutions: list[Store] = []
+        self._substitutions: list[Assignment] = []
         self._before: dict[Slot, Any] = {}
         self._attributes: dict[Slot, Any] = {}
         self._tensors: list[tuple[Slot, Tensor, Window, bool, int | None]] = []
@@ -126,7 +124,7 @@ class Journal:
         except AttributeError:
             cause = f"`{slot.path}` holds a new tensor on each call, in a place that cannot be assigned to"
             raise Obstacle(cause, "Pass the tensor as an argument.") from None
-        self._substitutions.append(Store(parent, key, slot.value, value))
+        self._substitutions.append(Assignment(parent, key, slot.value, value))
 
     def _put(self, container: Slot, key: Any, value: Any) -> None:
         target = self.current(container)
@@ -154,7 +152,7 @@ class Journal:
             if slot.step == "attr" and slot.parent and slot.key != "__dict__":
                 self._attributes[slot] = attribute(self.current(slot.parent), slot.key)
 
-    def end(self, mentioned: set[str]) -> tuple[list[Store], list[Slot], Obstacle | None]:
+    def end(self, mentioned: set[str]) -> tuple[list[Assignment], list[Slot], Obstacle | None]:
         """Undo it all. Returns the stores, the tensors whose version rose, and any change that cannot be replayed."""
         stores = list(self._stores(mentioned))
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
@@ -172,10 +170,10 @@ class Journal:
         self._substitutions.clear()
         return stores, bumped, next(iter(obstacles), None)
 
-    def _stores(self, mentioned: set[str]) -> Iterator[Store]:
+    def _stores(self, mentioned: set[str]) -> Iterator[Assignment]:
         for slot, before in self._attributes.items():
             if slot.parent and _differs(before, now := attribute(self.current(slot.parent), slot.key)):
-                yield Store(slot.parent, slot.key, before, now)
+                yield Assignment(slot.parent, slot.key, before, now)
         for slot, before in self._before.items():
             now = self.current(slot)
             if slot.kind is Kind.DICT:
@@ -183,12 +181,12 @@ class Journal:
                     old, new = before.get(key, ABSENT), dict.get(now, key, ABSENT)
                     # A key that the call's code never names was changed by another thread.
                     if _differs(old, new) and (slot.keys is None or key in slot.keys or key in mentioned):
-                        yield Store(slot, key, old, new)
+                        yield Assignment(slot, key, old, new)
             elif slot.append_only:
                 if added := _appended(before, now):
-                    yield Store(slot, slice(len(before), None), [], added)
+                    yield Assignment(slot, slice(len(before), None), [], added)
             elif slot.kind is Kind.SEQUENCE and (len(now) != len(before) or any(map(_differs, before, now))):
-                yield Store(slot, slice(None), before, list(now))
+                yield Assignment(slot, slice(None), before, list(now))
 
     def _undo_the_rest(self) -> Iterator[Obstacle]:
         for slot, alias, window, requires_grad, _ in self._tensors:

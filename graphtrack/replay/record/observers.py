@@ -1,30 +1,34 @@
 """The two observers of a call's ops: the warm-up's takes notes, and the capture's decides."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from graphtrack.compat import cudnn, distributed, schemas
-from graphtrack.compat.dispatcher import call_kernel, modes
+from graphtrack.compat.dispatcher import call_kernel
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
 from graphtrack.liveness.records import Site
-from graphtrack.observe.fast_path import RoutineObserver
+from graphtrack.memory.devices import CPU
+from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
-from graphtrack.observe.recorder import Recorder, serial, storage_of
+from graphtrack.observe.recorder import Recorder, storage_of
 from graphtrack.observe.sites import user_site
+from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.record import rules
+from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.runtime.arena import aligned
-from graphtrack.replay.runtime.host_engine import HostProgram
-from graphtrack.replay.runtime.resizing import Resizes, keeps_size
+from graphtrack.replay.runtime.cuda import CudaGraph
+from graphtrack.replay.runtime.resizing import Resizes
 from graphtrack.replay.runtime.transfers import Checks, Uploads, host_check
 from graphtrack.replay.runtime.workspaces import Workspaces, call_on, may_multiply
+from graphtrack.replay.state.hints import Hints
+from graphtrack.replay.state.slots import Slot
 
 # Their temporaries are most of a call's memory, and the pool is sized from what the warm-up sees.
 _WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}
@@ -33,7 +37,7 @@ _JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", cudnn.RNN, *_N
 _TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
 
 
-class Watcher(RoutineObserver):
+class Watcher(FastObserver):
     def __init__(self, recorder: Recorder, profile: Profile) -> None:
         super().__init__(recorder)
         self.profile = profile
@@ -45,17 +49,15 @@ class Watcher(RoutineObserver):
         if (group := rules.group_of(call)) is not None:
             self.groups.add(distributed.name_of(group))
         self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))
-        if call.writes:
-            self.written.update(serial(storage) for storage in map(storage_of, call.writes) if storage is not None)
 
-    def is_born(self, storage: UntypedStorage) -> bool:
-        record = self.recorder.find(serial(storage))
-        return record is not None and record.origin == "intermediate"
-
-
-def watchers() -> list[Watcher]:
-    """The observer of the warm-up or capture that is under way on this thread, if any."""
-    return [mode for mode in modes() if isinstance(mode, Watcher)]
+    def teach(self, hints: Hints, device: torch.device) -> None:
+        """Once the call has ended, in whatever way."""
+        if self.groups and isinstance(subject := hints.subject, BackwardSubject) and subject.on_collectives:
+            subject.on_collectives(self.groups)
+        if device.type == "cuda":
+            hints.workspaces = max(hints.workspaces, self.workspaces.count(device), "extension" in self.profile.seen)
+        hints.names.runs_backward |= "backward" in self.profile.seen
+        hints.exact_strides |= hints.names.traced or not hints.subject.has_state
 
 
 def _cuda_device(call: Call, tensors: list[Tensor]) -> torch.device | None:
@@ -78,7 +80,7 @@ class WarmupObserver(Watcher):
         self.generators: list[torch.Generator] = []
         self.upload_nbytes = 0
         self.reads_on_host = False
-        self.allow_routine(self.device)
+        self.allow_fast_path(self.device)
 
     @staticmethod
     def wants(op: Any) -> bool:
@@ -95,7 +97,7 @@ class WarmupObserver(Watcher):
 
     def _note_cuda(self, call: Call, tensors: list[Tensor], device: torch.device) -> None:
         self.device = device
-        self.allow_routine(device)
+        self.allow_fast_path(device)
         self.devices.add(device)
         self.workspaces.note(call, device)
         for tensor in tensors:
@@ -113,39 +115,43 @@ class WarmupObserver(Watcher):
         return self._inside(call_kernel, op, "cuda", args, kwargs)
 
 
-@dataclass(slots=True)
-class Setting:
-    """What the capture's observer needs to know of the call."""
+class CudaCapture(NamedTuple):
+    """What a capture on a CUDA device records into."""
 
-    name: str
-    device: torch.device
-    existing: dict[int, str]  # the tensors in slots and their stand-ins, by `id`, with their paths
-    on_numpy: Callable[[UntypedStorage], bool]  # meets memory that numpy owns; says whether it is a constant
-    on_as_strided: Callable[[Call], None]
-    resizes: Resizes
-    with_history: set[int] = field(default_factory=set)  # tensors through which an inner backward would leave the call
-    stream: int | None = None  # the handle of the one that captures
-    workspaces: int = 0  # how many private streams have one
-    uploads: Uploads | None = None
-    checks: Checks | None = None
+    graph: CudaGraph
+    workspaces: int  # how many private streams have one
+    uploads: Uploads
+    checks: Checks | None
 
 
 class CaptureObserver(Watcher):
     """Sends each op to its engine, and raises `Obstacle` before one that no graph can hold."""
 
-    def __init__(self, recorder: Recorder, profile: Profile, setting: Setting) -> None:
+    def __init__(
+        self, recorder: Recorder, profile: Profile, stand_ins: StandIns, resizes: Resizes, cuda: CudaCapture | None,
+        *, name: str, tensors: list[Slot], runs_backward: bool,
+    ) -> None:  # fmt: skip
         super().__init__(recorder, profile)
-        self.setting = setting
-        self.host = HostProgram(self.is_born)
-        self.valued: set[int] = set()  # outside CPU storages whose values the graph has baked in
-        self.touched: set[int] = set()  # serial numbers, beside those in `read`
+        self.host = HostRecorder(recorder, resizes.borrowed)
+        self.baked: set[int] = set()  # outside CPU storages whose values the graph depends on
         self.draws = False
         self.opaque = False  # an op ran whose kernel may read tensors that it was not given
         self.users_check: Site | None = None  # the last one of the user's own that was deferred
         self.side_streams: set[torch.cuda.Stream] = set()
-        profile.on_resize = self._resize
-        if setting.stream is not None and not setting.with_history:
-            self.allow_routine(setting.device, setting.stream)
+        self.obstacle: Obstacle | None = None  # the first, in case the user's code swallows it
+        self._name, self._stand_ins, self._resizes, self._cuda = name, stand_ins, resizes, cuda
+        self.device = CPU if cuda is None else cuda.graph.streams.device
+        self._paths = {id(stand_ins.seen(slot)): slot.path for slot in tensors}
+        # An inner backward would leave the call through these.
+        self._with_history = {id(stand_ins.seen(s)) for s in tensors if runs_backward and s.value.grad_fn is not None}
+        self.is_abandoned = False
+        if cuda is not None and not self._with_history:
+            self.allow_fast_path(self.device, cuda.graph.streams.capture.cuda_stream)
+
+    def abandon(self, obstacle: Obstacle) -> None:
+        """From another thread. The next op raises it."""
+        self.obstacle, self.is_abandoned = obstacle, True
+        self.allow_fast_path(None)
 
     @staticmethod
     def wants(op: Any) -> bool:
@@ -158,9 +164,11 @@ class CaptureObserver(Watcher):
 
     def run(self, call: Call) -> Any:
         try:
+            if self.is_abandoned and self.obstacle is not None:
+                raise self.obstacle.bare()
             return self._route(call)
         except Obstacle as obstacle:
-            self.profile.obstacle = self.profile.obstacle or obstacle  # in case the user's code swallows it
+            self.obstacle = self.obstacle or obstacle.bare()
             raise
 
     def _route(self, call: Call) -> Any:
@@ -171,99 +179,90 @@ class CaptureObserver(Watcher):
         self.note(call)
         self.draws = self.draws or rules.draws(call)
         self.opaque = self.opaque or (call.kind == "aten" and not schemas.is_aten(call.function))
-        if self.users_check is not None and not all(self.is_born(t.untyped_storage()) for t in call.writes):
+        if self.users_check is not None and not all(self.recorder.is_born(t.untyped_storage()) for t in call.writes):
             cause = "a check on the host decides whether it goes on to write its state"
             raise Obstacle(cause, "Return the condition, or use `torch.where`.", site=self.users_check)
-        self.touched.update(serial(tensor.untyped_storage()) for tensor in tensors)
         device = _cuda_device(call, tensors)
-        device = next((t.device for t in tensors if t.is_cuda and t.device != self.setting.device), device)
-        if device is not None and device != self.setting.device:
-            raise Obstacle(f"it uses both {self.setting.device} and {device}", "Capture one device's part.", retry=True)
+        device = next((t.device for t in tensors if t.is_cuda and t.device != self.device), device)
+        if device is not None and device != self.device:
+            raise Obstacle(f"it uses both {self.device} and {device}", "Capture one device's part.", retry=True)
         if schemas.reads_to_host(call.function):
             return self._read(call, tensors, on_host=device is None)
         rules.check_shape(call)
-        if device is not None:
-            return self._run_cuda(call, tensors)
-        if call.kind == "launch" or rules.is_collective(call):
+        if device is not None and self._cuda is not None:
+            return self._run_cuda(call, tensors, self._cuda)
+        if call.kind == "launch" or call.is_collective:
             raise Obstacle(f"`{call.name}` cannot be recorded on the CPU", MOVE_OUT)
-        return self.host.perform(call, super().run)
+        return self.host.perform(call, self)
 
     def _check_tensors(self, call: Call, tensors: list[Tensor]) -> None:
-        setting = self.setting
         for tensor in tensors:
             if storage_of(tensor) is None or not (tensor.is_cuda or tensor.is_cpu) or tensor.is_quantized:
                 raise Obstacle(f"`{call.name}` is given a tensor that is not dense", "Use dense CPU or CUDA tensors.")
-            if id(tensor) in setting.with_history and torch.is_grad_enabled():
-                cause = f"its backward would go on through the history of `{setting.existing[id(tensor)]}`"
+            if id(tensor) in self._with_history and torch.is_grad_enabled():
+                cause = f"its backward would go on through the history of `{self._paths[id(tensor)]}`"
                 raise Obstacle(cause, "Detach that tensor, or compute it inside the function.")
         records_history = call.writes and torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         if records_history and call.kind == "aten" and rules.base_name(call).endswith("_"):
             target = call.writes[0]
-            if not self.is_born(target.untyped_storage()) and (target.is_floating_point() or target.is_complex()):
-                name = setting.existing.get(id(target), "a tensor from outside the call")
+            if not self.recorder.is_born(target.untyped_storage()) and (
+                target.is_floating_point() or target.is_complex()
+            ):
+                name = self._paths.get(id(target), "a tensor from outside the call")
                 raise Obstacle(f"it writes `{name}` in place with gradients on", "Use `torch.no_grad()`, or clone it.")
 
     def _run_view(self, call: Call) -> Any:
         name = rules.base_name(call)
         if schemas.changes_metadata(call.function):
             target = call.args[0]
-            resizes = name.startswith("resize") and not self.is_born(target.untyped_storage())
+            resizes = name.startswith("resize") and not self.recorder.is_born(target.untyped_storage())
             same = name == "resize_" and list(target.shape) == list(call.args[1])
-            if (id(target) in self.setting.existing or resizes) and not same and name != "detach_":
-                path = self.setting.existing.get(id(target), "a tensor from outside the call")
+            if (id(target) in self._paths or resizes) and not same and name != "detach_":
+                path = self._paths.get(id(target), "a tensor from outside the call")
                 raise Obstacle(f"`{name}` changes the layout of `{path}`", "Do that before the call, or on a view.")
         elif name == "inductor.resize_storage_bytes_.default":
-            if self.skips_resize(storage := call.args[0].untyped_storage(), call.args[1]):
+            if self._resizes.skips(storage := call.args[0].untyped_storage(), call.args[1]):
                 call.function = lambda *args: None
             else:
-                self._resize(storage)
+                self._resizes.note(storage)
         elif name == "_lazy_clone":
             raise Obstacle("`_lazy_clone` copies its tensor later, with no op that a graph could hold", "Use `clone`.")
-        elif name == "as_strided":
-            self.setting.on_as_strided(call)
+        elif name == "as_strided" and rules.called_by_user():
+            self._stand_ins.check_as_strided(call.args[0], has_offset=len(call.args) > 3 and call.args[3] is not None)
         elif name == "lift_fresh" and call.args[0].is_cpu:
             storage = call.args[0].untyped_storage()
-            if storage.resizable() or self.setting.on_numpy(storage):
+            if storage.resizable() or self._stand_ins.is_constant(storage):
                 self.recorder.storage(storage, "intermediate")
                 self.host.literal(storage)
         return super().run(call)
 
-    def skips_resize(self, storage: UntypedStorage, nbytes: int) -> bool:
-        self.recorder.storage(storage)  # so that it gets a guard, even if no op uses it
-        return keeps_size(storage, nbytes)
-
-    def _resize(self, storage: UntypedStorage) -> None:
-        if not self.is_born(storage):
-            self.setting.resizes.borrow(storage)
-            if storage.device.type == "cpu":
-                self.host.borrow(storage)
-
     def bake(self, tensors: list[Tensor]) -> None:
         """The graph is about to depend on the present values of CPU tensors."""
         sources = self.host.sources(tensors) if all(tensor.is_cpu for tensor in tensors) else None
-        if sources is None or (sources and self.setting.device.type == "cpu"):
+        if sources is None or (sources and self.device.type == "cpu"):
             raise rules.host_read()
-        self.valued |= sources
+        self.baked |= sources
 
     def _read(self, call: Call, tensors: list[Tensor], *, on_host: bool) -> Any:
-        setting, is_truth = self.setting, call.name == "aten._local_scalar_dense.default"
-        if is_truth and (check := rules.deferrable_check()) is not None:
+        if call.name == "aten._local_scalar_dense.default" and (check := rules.deferrable_check()) is not None:
             raises_on, error, text, is_users = check
             if on_host:
-                self.host.add(host_check(raises_on, error, text, setting.name), tensors)
-                return super().run(call)
-            if setting.checks is not None:
+                result = super().run(call)
+                self.host.add(self.last_op, host_check(raises_on, error, text, self._name), tensors)
+                return result
+            if self._cuda is not None and self._cuda.checks is not None:
                 self.users_check = user_site() if is_users else self.users_check
-                setting.checks.add(tensors[0], raises_on, error, text)
-                return not raises_on
+                self._cuda.checks.add(tensors[0], raises_on, error, text)
+                call.function = lambda tensor: not raises_on
+                return super().run(call)
         if not on_host:
             raise rules.host_read()
         self.bake(tensors)
         return super().run(call)
 
-    def _run_cuda(self, call: Call, tensors: list[Tensor]) -> Any:
-        rules.check_cuda(call, device := self.setting.device)
-        if raw_stream(device.index) != self.setting.stream:
+    def _run_cuda(self, call: Call, tensors: list[Tensor], cuda: CudaCapture) -> Any:
+        rules.check_cuda(call, device := self.device)
+        if raw_stream(device.index) != cuda.graph.streams.capture.cuda_stream:
             if not stream_is_capturing():
                 cause = f"`{call.name}` runs on a stream that is not part of the capture"
                 raise Obstacle(cause, "Have that stream wait for the current one first, and the current one for it.")
@@ -274,12 +273,12 @@ class CaptureObserver(Watcher):
         if on_host := [tensor for tensor in tensors if tensor.is_cpu]:
             name = rules.base_name(call)
             if name in _TRANSFERS and not (name in rules.INDEXING and rules.has_mask(call)):
-                self._upload_arguments(call)
+                self._upload_arguments(call, cuda.uploads)
             elif any(tensor.is_pinned() for tensor in on_host if tensor.dim()):
                 raise Obstacle(f"`{call.name}` reads pinned host memory", "Pass that tensor in on the device.")
             else:
                 self.bake(on_host)
-        lane = self.workspaces.lane(device, self.setting.workspaces) if self.workspaces.note(call, device) else None
+        lane = self.workspaces.lane(device, cuda.workspaces) if self.workspaces.note(call, device) else None
         self.look_inside(call)
         if call.name in _NORMALS:
             call.function = _normal
@@ -287,12 +286,15 @@ class CaptureObserver(Watcher):
             call.function = functools.partial(call_on, lane, call.function)
         return super().run(call)
 
-    def _upload_arguments(self, call: Call) -> None:
-        uploads = self.setting.uploads
-        assert uploads is not None
-
+    def _upload_arguments(self, call: Call, uploads: Uploads) -> None:
         def moved(value: Any) -> Any:
-            return uploads.add(value, self.host) if isinstance(value, Tensor) and value.is_cpu else value
+            if not (isinstance(value, Tensor) and value.is_cpu):
+                return value
+            target, upload = uploads.add(value, is_constant=(is_constant := self.host.sources([value]) == frozenset()))
+            if not is_constant:
+                self.perform(Call("aten", "graphtrack.upload", lambda: None, (), {}, [value], []), self.site())
+                self.host.add(self.last_op, upload, [value])
+            return target
 
         call.args = tuple([*map(moved, arg)] if isinstance(arg, list | tuple) else moved(arg) for arg in call.args)
         call.kwargs.pop("pin_memory", None)

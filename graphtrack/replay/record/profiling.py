@@ -5,17 +5,19 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
+from graphtrack import memory, triton_kernels
 from graphtrack.compat.dispatcher import never_compiled
 from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
 from graphtrack.replay.record import rules
+from graphtrack.replay.runtime.cuda import Streams
 from graphtrack.replay.state.mentions import Mentions
 from graphtrack.replay.state.names import Names
 
@@ -26,11 +28,12 @@ _UNSEEN = {"_byteswap", "_set_from_file", "_write_file", "_swap_data_ptr_", "_re
 _KNOWN_MODULES = {"torch", "numpy", "triton", *sys.stdlib_module_names}
 
 # Beneath these files nothing is the call's own doing.
-_OWN_MEMORY = ("graphtrack/memory/", "triton_kernels/")
+_OWN_MEMORY = tuple(folder + os.sep for package in (memory, triton_kernels) for folder in package.__path__)
 _BOOKKEEPING = ("<frozen importlib", *(f"{os.sep}{name}" for name in ("logging/", "warnings.py", "linecache.py")))
 _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_PRIMING = Streams.prime_workspaces.__code__
 _LANDMARKS = {
-    ("runtime/cuda.py", "prime_workspaces"): "bookkeeping",
+    (_PRIMING.co_filename, _PRIMING.co_name): "bookkeeping",
     ("torch/autograd/__init__.py", "backward"): "backward",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
     ("torch/_tensor_str.py", "_str"): "prints",
@@ -48,12 +51,15 @@ _LANDMARKS = {
 class Profile:
     """A `sys.setprofile` hook. While capturing, it raises `Obstacle` before a call that a replay would leave out."""
 
-    def __init__(self, names: Names, *, capturing: bool = False, host: bool = False) -> None:
+    def __init__(
+        self, names: Names, *, capturing: bool = False, host: bool = False, events: Container[int] = (),
+        on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None,
+    ) -> None:  # fmt: skip
+        """`events` are the `id`s of the CUDA events that were there before the call. `on_resize` may raise too."""
         self.names = names
         self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
         self.obstacle: Obstacle | None = None
-        self.events: set[int] = set()  # the `id`s of the CUDA events that were there before the call
-        self.on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None  # may raise `Obstacle`
+        self._events, self._on_resize = events, on_resize
         self._capturing = capturing
         self._host = host
         self._codes: dict[int, tuple[Any, str | None, Mentions | None]] = {}
@@ -160,7 +166,7 @@ class Profile:
                 self.seen.add("rewinds")
         elif name in _WAITS or (name in ("synchronize", "query") and issubclass(kind, torch.Stream | torch.Event)):
             self._refuse("it waits for the device", MOVE_OUT)
-        elif name in ("record", "wait") and id(owner) in self.events:
+        elif name in ("record", "wait") and id(owner) in self._events:
             self._refuse("it records or waits for an event from outside the call", "Do that before or after the call.")
         elif name in ("_pack_padded_sequence", "_pad_packed_sequence") and self._host:
             self._refuse("packing sequences gives a shape that depends on the data", MOVE_OUT)
@@ -193,7 +199,7 @@ class Profile:
             self._refuse(f"it calls a storage's `{name}`, which a replay would not", MOVE_OUT)
         elif name == "resize_":
             try:
-                self.on_resize(storage)
+                self._on_resize(storage)
             except Obstacle as obstacle:
                 self._refuse(obstacle.cause, obstacle.remedy)
 
@@ -211,7 +217,7 @@ class Profile:
     def _refuse(self, cause: str, remedy: str, *, retry: bool = False) -> None:
         if self._capturing:
             self.obstacle = self.obstacle or Obstacle(cause, remedy, retry=retry)
-            raise self.obstacle
+            raise self.obstacle.bare()
 
 
 _NOTHING = (None, None, None)

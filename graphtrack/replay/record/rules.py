@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -21,7 +22,6 @@ INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_imp
 _WAITS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_matrix_exp", "_linalg_check_errors"}
 _READ_THEIR_VALUE = {"masked_fill_.Tensor", "masked_fill.Tensor", "index_fill_.int_Tensor", "index_fill.int_Tensor"}
 _SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc", *INDEXING}
-_OUTERMOST = os.path.join("record", "capture.py")  # where the captured function is called
 _MASKS = (torch.bool, torch.uint8)
 
 _FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
@@ -54,12 +54,8 @@ def check_shape(call: Call) -> None:
     raise Obstacle(f"{what} gives a shape that depends on the data", _FIXED_SHAPE)
 
 
-def is_collective(call: Call) -> bool:
-    return call.name.startswith(("c10d.", "_c10d_functional."))
-
-
 def group_of(call: Call) -> Any | None:
-    return distributed.group_of(call.function, call.args, call.kwargs) if is_collective(call) else None
+    return distributed.group_of(call.function, call.args, call.kwargs) if call.is_collective else None
 
 
 def draws(call: Call) -> bool:
@@ -156,6 +152,11 @@ def called_by_user() -> bool:
     )
 
 
+def call_captured(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Its frame marks where the captured function begins: a `try` further out is none of a check's business."""
+    return function(*args, **kwargs)
+
+
 def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
     """If the host read under way only decides whether to raise: the value that raises, the error, its text,
     and whether the check is the user's own."""
@@ -164,7 +165,7 @@ def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
         return None
     frame, raises_on, error = branch
     caller = frame.f_back
-    while caller is not None and not caller.f_code.co_filename.endswith(_OUTERMOST):
+    while caller is not None and caller.f_code is not call_captured.__code__:
         if not is_library(caller.f_code.co_filename) and catches(caller.f_code, caller.f_lasti):
             return None
         caller = caller.f_back

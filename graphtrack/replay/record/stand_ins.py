@@ -1,28 +1,35 @@
 """Static buffers for a graph's planned inputs, and the stand-ins through which the capture sees them."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor, UntypedStorage
 
 from graphtrack.compat.autograd import leaf_like, set_lazy_bits
+from graphtrack.liveness.ranges import chains
 from graphtrack.memory import from_blob
 from graphtrack.memory.devices import CPU
-from graphtrack.memory.layout import extent, span_nbytes
-from graphtrack.observe.recorder import serial
+from graphtrack.memory.layout import byte_range, extent, span_nbytes
+from graphtrack.observe.recorder import Recorder, serial
+from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record.arrays import WatchedArray
 from graphtrack.replay.runtime.arena import aligned, byte_buffer
 from graphtrack.replay.runtime.pool import Pool
+from graphtrack.replay.runtime.window import Window
+from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Kind, Slot
+from graphtrack.replay.state.snapshot import Snapshot
 
 _KEEP_GAPS_NBYTES = 64 << 10
 
 
-@dataclass(eq=False, slots=True)
-class Member:
+class Member(Struct, frozen=True, eq=False):
     """A planned input, at `offset_nbytes` in its buffer. It holds no tensor but through `slot`."""
 
     slot: Slot
@@ -30,8 +37,7 @@ class Member:
     strides: tuple[int, ...]  # of the stand-in, in elements
 
 
-@dataclass(eq=False, slots=True)
-class Buffer:
+class Buffer(Struct, frozen=True, eq=False):
     """One input; or several that overlap, which are copied as one range of bytes so that they still do."""
 
     members: list[Member]
@@ -39,8 +45,6 @@ class Buffer:
     nbytes: int
     address: int = 0
     storage: int = 0  # the serial number of the stand-ins' storage
-    used: bool = False  # if not, it is never filled
-    written: bool = False
 
     @property
     def lead(self) -> Member:
@@ -59,39 +63,16 @@ class Buffer:
         return bool(real.stride() == self.lead.strides)
 
 
-@dataclass(slots=True)
-class Staging:
-    buffers: list[Buffer]
-    arena_nbytes: int
-    kept: list[object] = field(default_factory=list)
-
-    def buffer_at(self, device: torch.device, address: int) -> Buffer | None:
-        return next((b for b in self.buffers if b.device == device and 0 <= address - b.address < b.nbytes), None)
-
-
-def plan_staging(planned: list[Slot], device: torch.device, written: Collection[str], *, exact: bool) -> Staging:
+def lay_out(planned: list[Slot], written: Collection[str], *, exact: bool) -> list[Buffer]:
     """`written` are the paths that the call is known to write. With `exact`, stand-ins keep every stride."""
     buffers = [_array_buffer(slot) for slot in planned if slot.kind is Kind.ARRAY]
-    for group in _overlapping([slot for slot in planned if slot.kind is Kind.TENSOR]):
+    for group in chains((slot for slot in planned if slot.kind is Kind.TENSOR), lambda slot: byte_range(slot.value)):
         if len(group) > 1 and any(slot.path in written for slot in group):
             buffers.append(_span_buffer(group))
         else:
             buffers += [_tensor_buffer(slot, exact) for slot in group]
     order = {slot: at for at, slot in enumerate(planned)}
-    buffers.sort(key=lambda buffer: order[buffer.lead.slot])
-    return Staging(buffers, sum(aligned(buffer.nbytes) for buffer in buffers if buffer.device == device))
-
-
-def _overlapping(tensors: list[Slot]) -> list[list[Slot]]:
-    groups: list[list[Slot]] = []
-    end = 0
-    for slot in sorted(tensors, key=lambda slot: slot.value.data_ptr()):
-        start = slot.value.data_ptr()
-        if start >= end or not slot.value.numel():
-            groups.append([])
-        groups[-1].append(slot)
-        end = max(end, start + span_nbytes(slot.value))
-    return groups
+    return sorted(buffers, key=lambda buffer: order[buffer.lead.slot])
 
 
 def _span_buffer(group: list[Slot]) -> Buffer:
@@ -131,23 +112,87 @@ def _array_buffer(slot: Slot) -> Buffer:
     return Buffer([Member(slot, 0, tuple(stride // like.itemsize for stride in like.strides))], CPU, like.nbytes)
 
 
-def make_stand_ins(staging: Staging, pool: Pool, on_numpy_use: Callable[[], None]) -> dict[Slot, Any]:
-    """Give each buffer its address, and return a stand-in for each member. Those on the CPU have the real values."""
-    others = [buffer for buffer in staging.buffers if buffer.device != pool.device]
-    private = byte_buffer(sum(aligned(buffer.nbytes) for buffer in others), CPU)
-    staging.kept.append(private)
-    used, stand_ins = {pool.device: 0, CPU: 0}, {}
-    for buffer in staging.buffers:
-        arena = pool.arena if buffer.device == pool.device else private
-        buffer.address = arena.data_ptr() + used[buffer.device]
-        used[buffer.device] += aligned(buffer.nbytes)
-        with torch.inference_mode(False):
-            blob = from_blob(buffer.address, (buffer.nbytes,), dtype=torch.uint8, device=buffer.device, owner=arena)
-        buffer.storage = serial(blob.untyped_storage())
-        for member in buffer.members:
-            make = _array_stand_in(member, blob, on_numpy_use) if buffer.is_array else _tensor_stand_in(member, blob)
-            stand_ins[member.slot] = make
-    return stand_ins
+class StandIns:
+    """Gives each buffer its address, and each member a stand-in. Those on the CPU have the real values."""
+
+    def __init__(
+        self, buffers: list[Buffer], pool: Pool, snapshot: Snapshot, hints: Hints, recorder: Recorder, *, leaves: bool
+    ) -> None:
+        self._snapshot, self._hints = snapshot, hints
+        self.buffers: list[Buffer] = []
+        self.by_slot: dict[Slot, Any] = {}
+        self.at_offset_zero: set[Slot] = set()  # inputs whose storage offset the call relies on
+        self.obstacle: Obstacle | None = None  # in case the user's code swallows it
+        self.host_arena = byte_buffer(sum(aligned(b.nbytes) for b in buffers if b.device != pool.device), CPU)
+        used, on_use = {pool.device: 0, CPU: 0}, weakref.WeakMethod(self.refuse_numpy)
+        for buffer in buffers:
+            arena = pool.arena if buffer.device == pool.device else self.host_arena
+            address = arena.data_ptr() + used[buffer.device]
+            used[buffer.device] += aligned(buffer.nbytes)
+            with torch.inference_mode(False):
+                blob = from_blob(address, (buffer.nbytes,), dtype=torch.uint8, device=buffer.device, owner=arena)
+            self.buffers.append(
+                replace(buffer, address=address, storage=recorder.storage(blob.untyped_storage(), "input").id)
+            )
+            for member in buffer.members:
+                made = _array_stand_in(member, blob, on_use) if buffer.is_array else _tensor_stand_in(member, blob)
+                self.by_slot[member.slot] = made
+        # A forward needs leaves of its own: the real ones have hooks, and accumulators that belong to another stream.
+        for slot in snapshot.of_kind(Kind.TENSOR) if leaves else ():
+            if slot.value.requires_grad and slot not in self.by_slot:
+                self.by_slot[slot] = _dressed_as(slot.value.detach(), slot.value)
+
+    def seen(self, slot: Slot) -> Any:
+        """What the call finds in a tensor's slot."""
+        return self.by_slot.get(slot, slot.value)
+
+    def buffer_of(self, storage: UntypedStorage) -> Buffer | None:
+        number, device, address = serial(storage), storage.device, storage.data_ptr()  # `from_numpy` makes its own
+        covering = (b for b in self.buffers if b.device == device and 0 <= address - b.address < b.nbytes)
+        return next(chain((buffer for buffer in self.buffers if buffer.storage == number), covering), None)
+
+    def name_of(self, storage: UntypedStorage) -> str:
+        """For a message: the first slot in which the call finds a tensor on that storage."""
+        slots = (s for s in self._snapshot.of_kind(Kind.TENSOR) if self.seen(s).untyped_storage() is storage)
+        return next((f"`{slot.path}`" for slot in slots), "a tensor")
+
+    def refuse_numpy(self) -> None:
+        """Raises `Obstacle` if there are staged arrays, which numpy may have computed with."""
+        if arrays := [buffer.lead.slot.path for buffer in self.buffers if buffer.is_array]:
+            self._hints.valued.update(arrays)
+            remedy = "Convert it with `torch.as_tensor` first, and compute on the tensor."
+            self.obstacle = self.obstacle or Obstacle(
+                f"numpy computes with `{'`, `'.join(arrays)}`", remedy, retry=True
+            )
+            raise self.obstacle.bare()
+
+    def is_constant(self, storage: UntypedStorage) -> bool:
+        """Of memory that numpy owns."""
+        if self.buffer_of(storage) is not None:
+            return False
+        arrays = (slot.value for slot in self._snapshot.of_kind(Kind.ARRAY))
+        if storage.nbytes() and not any(0 <= storage.data_ptr() - a.ctypes.data <= a.nbytes for a in arrays):
+            self.refuse_numpy()
+        return True
+
+    def check_as_strided(self, tensor: Tensor, *, has_offset: bool) -> None:
+        if (buffer := self.buffer_of(tensor.untyped_storage())) is None or buffer.is_array:
+            return
+        slot, real = buffer.lead.slot, buffer.lead.slot.value
+        if span_nbytes(real) > real.nbytes or buffer.members[1:] or (has_offset and real.storage_offset()):
+            self._hints.pinned.add(slot.path)
+            cause = f"`as_strided` can reach memory outside `{slot.path}`"
+            raise Obstacle(cause, "Pass the whole tensor, and slice it inside.", retry=True)
+        if has_offset:
+            self.at_offset_zero.add(slot)
+
+    def disown(self) -> None:
+        """The autograd graph keeps the leaves, and must not keep the user's memory."""
+        for slot, stand_in in self.by_slot.items():
+            if slot.kind is Kind.TENSOR and stand_in.requires_grad and stand_in.is_leaf:
+                stand_in.grad = None
+                with torch.inference_mode(False):
+                    stand_in.data = Window.of(stand_in).at(stand_in.untyped_storage().data_ptr())
 
 
 def _tensor_stand_in(member: Member, blob: Tensor) -> Tensor:
@@ -159,21 +204,21 @@ def _tensor_stand_in(member: Member, blob: Tensor) -> Tensor:
         if real.is_cpu:
             once = tuple(slice(None) if stride else slice(1) for stride in real.stride())
             torch.Tensor.copy_(tensor[once], real.as_subclass(Tensor)[once])
-        return dressed_as(tensor, real)
+        return _dressed_as(tensor, real)
 
 
-def dressed_as(tensor: Tensor, real: Tensor) -> Tensor:
+def _dressed_as(tensor: Tensor, real: Tensor) -> Tensor:
     """A leaf over `tensor`'s memory with the class, the attributes and the `requires_grad` of `real`."""
     leaf = leaf_like(tensor, real)
     leaf.__dict__ = real.__dict__
     return leaf
 
 
-def _array_stand_in(member: Member, blob: Tensor, on_use: Callable[[], None]) -> WatchedArray:
+def _array_stand_in(member: Member, blob: Tensor, on_use: weakref.WeakMethod[Any]) -> WatchedArray:
     array = array_over(blob.numpy(), member)
     np.copyto(array, member.slot.value)
     watched = array.view(WatchedArray)
-    watched.on_use = on_use
+    watched.on_use = lambda: (refuse := on_use()) and refuse()
     return watched
 
 

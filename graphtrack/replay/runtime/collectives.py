@@ -1,42 +1,43 @@
 """Graphs with collectives end with their process groups, and first: NCCL waits for the graphs that use a communicator.
 
-Until then they never give way to another graph. See `Graph.give_way`.
+Until then they never give way to another graph. See `Pool.retire`.
 """
 
 import atexit
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from graphtrack.compat import distributed
-from graphtrack.replay.cached_graph import Graph
 from graphtrack.replay.runtime.cuda import CudaGraph
-from graphtrack.replay.runtime.pool import LOCK
+from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, device_lock, holding
+from graphtrack.replay.runtime.pool import Pool
 
-# By the name of a group. A CUDA graph outlives its `Graph` while an output of it has a history.
-_users: dict[str, weakref.WeakKeyDictionary[CudaGraph, weakref.ref[Graph]]] = {}
+# By the name of a group. A CUDA graph outlives its cache entry while an output of it has a history.
+_users: dict[str, weakref.WeakKeyDictionary[CudaGraph, weakref.ref[Pool]]] = {}
 # Their memory goes back after a wait for their last replay, which may hang until the abort is over.
 _aborted: list[CudaGraph] = []
 
 
-def join_groups(graph: Graph, cuda: CudaGraph, groups: Iterable[str]) -> None:
+def join_groups(cuda: CudaGraph, pool: Pool, groups: Iterable[str]) -> None:
     for name in groups:
-        graph.groups |= {name}
+        cuda.groups.add(name)
         _aborted.clear()
         if name not in _users:
             _users[name] = weakref.WeakKeyDictionary()
             _HOOKS.acquire()
-        _users[name][cuda] = weakref.ref(graph)
+        _users[name][cuda] = weakref.ref(pool)
 
 
-def joining_later(graph: Graph, cuda: CudaGraph, expected: set[str]) -> Callable[[set[str]], None]:
+def joining_later(cuda: CudaGraph, pool: Pool, expected: set[str]) -> Callable[[set[str]], None]:
     """For a forward, whose backward dies with it. What is called with the groups also adds them to `expected`."""
-    forward, launched = weakref.ref(graph), weakref.ref(cuda)
+    forward = weakref.ref(cuda)
 
     def join(groups: set[str]) -> None:
         expected.update(groups)
-        if (graph := forward()) and (cuda := launched()):
-            join_groups(graph, cuda, groups)
+        if (cuda := forward()) is not None:
+            join_groups(cuda, pool, groups)
 
     return join
 
@@ -45,19 +46,23 @@ def _end_graphs(name: str, *, wait: bool) -> None:
     if (users := _users.pop(name, None)) is None:
         return
     _HOOKS.release()
-    for cuda, reference in list(users.items()):
+    for cuda, pool in list(users.items()):
         if wait:
             cuda.streams.drain()
         else:
             _aborted.append(cuda)
         cuda.graph.reset()
-        if (graph := reference()) is not None:
-            graph.end("its process group was destroyed")
+        for graph in list(getattr(pool(), "graphs", ())):
+            if graph.groups is cuda.groups:
+                graph.end("its process group was destroyed")
 
 
 def _shutdown(shutdown: Callable[..., Any], group: Any) -> Any:
-    with LOCK:
-        _end_graphs(distributed.name_of(group), wait=True)
+    name = distributed.name_of(group)
+    with contextlib.ExitStack() as stack:
+        for device in sorted({cuda.streams.device for cuda in _users.get(name, ())}, key=str):
+            stack.enter_context(holding(device_lock(device), LONG_PATIENCE_SECONDS))
+        _end_graphs(name, wait=True)
     return shutdown(group)
 
 

@@ -174,8 +174,12 @@ class CudaGraph:
     def __init__(self, pool: CudaPool) -> None:
         self.graph = GuardedGraph()
         self.streams = pool.streams
-        self.kept: list[object] = [pool]
-        _on_death(self, _destroy_graph, pool.streams, self.graph, self.kept)
+        self.groups: set[str] = set()  # the process groups of its collectives, and of its backward's
+        self._kept: list[object] = [pool]
+        _on_death(self, _destroy_graph, pool.streams, self.graph, self._kept)
+
+    def keep(self, *memory: object) -> None:
+        self._kept += memory
 
 
 def _destroy_graph(streams: Streams, graph: torch.cuda.CUDAGraph, kept: list[object]) -> None:

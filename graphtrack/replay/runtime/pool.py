@@ -6,22 +6,37 @@ keep to pools of their own, where nothing that one rank does alone can spoil the
 """
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
-from graphtrack.compat.locks import new_lock
 from graphtrack.observe.recorder import next_id
-from graphtrack.replay.cached_graph import Graph, Need
 from graphtrack.replay.runtime.arena import byte_buffer
-from graphtrack.replay.runtime.cuda import CudaPool
+from graphtrack.replay.runtime.cuda import CudaPool, live_blocks
+from graphtrack.replay.runtime.locking import device_lock
 
 _MIN_ARENA_NBYTES, _STEP_NBYTES = 256 << 10, 2 << 20
 
 
-class Lease(Protocol):
+class Need(NamedTuple):
+    """What a graph asks of its pool."""
+
+    arena_nbytes: int = 0
+    seed_nbytes: int = 0
+
+
+class PooledGraph(Protocol):
+    need: Need
+    owner: object
+    groups: set[str]
+    ended: str | None
+
+    def end(self, why: str, *, only_lost_its_pool: bool = False) -> None: ...
+
+
+class Spillable(Protocol):
     owner: object
 
     def spill(self) -> None:
@@ -37,14 +52,16 @@ class Pool:
     ) -> None:  # fmt: skip
         self.id = next_id()
         self.device = device
+        self.lock = device_lock(device)
         self.size = size
         self.groups = groups
         self.owners = set() if owner is None else {owner}  # the wrappers that lease it; none for the shared pool
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self.foreign: set[int] = set()  # the addresses of blocks that a library has kept
-        self.lease: Callable[[], Lease | None] = _nobody
+        self.graphs: weakref.WeakSet[PooledGraph] = weakref.WeakSet()
+        self._foreign: set[int] = set()  # the addresses of blocks that a library has kept
+        self.lease: Callable[[], Spillable | None] = _nobody
         self.cuda = cuda or (CudaPool(device, size.seed_nbytes) if device.type == "cuda" else None)
         self.arena = byte_buffer(size.arena_nbytes, device)
+        self._evictions: Counter[object] = Counter()  # by the owner that made another's lease move out
         self._scratch: Callable[[], torch.Tensor | None] = _nobody
         self._annex: Callable[[], Pool | None] = _nobody
 
@@ -65,12 +82,21 @@ class Pool:
             self._scratch = weakref.ref(scratch := byte_buffer(nbytes, torch.device("cpu")))
         return scratch
 
-    def vacate(self) -> Lease | None:
-        """Make the pool free to overwrite. Returns the lease that had to move out."""
+    def vacate(self, owner: object = None) -> None:
+        """Make the pool free to overwrite. An `owner` that keeps evicting another wrapper gets a pool of its own."""
         lease, self.lease = self.lease(), _nobody
-        if lease is not None:
-            lease.spill()
-        return lease
+        if lease is None:
+            return
+        lease.spill()
+        if owner is not None and owner is not lease.owner and not self.groups:
+            self._evictions[owner] += 1
+            if self._evictions[owner] == 2:
+                del self._evictions[owner]
+                self._give_way("its pool is on lease to another function", [g for g in self.graphs if g.owner is owner])
+                self.owners = self.owners - {owner} | {lease.owner}
+
+    def lease_to(self, lease: Spillable) -> None:
+        self.lease = weakref.ref(lease)
 
     def evict(self) -> None:
         """End the lease and keep nothing of it."""
@@ -79,13 +105,24 @@ class Pool:
     def retire(self, why: str) -> None:
         """Take no more graphs, and let those here be captured again elsewhere."""
         _pools[self.device].pop(self.id, None)
-        for graph in list(self.graphs):
-            graph.give_way(why)
+        self._give_way(why, list(self.graphs))
 
-    def end_graphs(self, why: str, but: Graph) -> None:
+    def end_graphs(self, why: str) -> None:
         """For when their replays would overwrite what is now somebody's."""
-        for graph in set(self.graphs) - {but}:
+        for graph in list(self.graphs):
             graph.end(why, only_lost_its_pool=True)
+
+    def note_foreign_blocks(self) -> None:
+        """After a capture: a library may have kept memory that no op accounts for. Only later graphs avoid it."""
+        if self.cuda is not None and (blocks := set(live_blocks(self.cuda.handle))) - self._foreign:
+            self._foreign = blocks
+            self.end_graphs("a library kept memory in its pool")
+
+    def _give_way(self, why: str, graphs: list[PooledGraph]) -> None:
+        """One with collectives stays: all ranks must launch graphs of the same capture, and the cause may be local."""
+        for graph in graphs:
+            if not graph.groups:
+                graph.end(why, only_lost_its_pool=True)
 
 
 def _nobody() -> None:
@@ -93,8 +130,6 @@ def _nobody() -> None:
 
 
 _pools: defaultdict[torch.device, weakref.WeakValueDictionary[int, Pool]] = defaultdict(weakref.WeakValueDictionary)
-# Held while a pool is written to. One for all devices: captures change settings of the whole process.
-LOCK = new_lock()
 
 
 def _rounded(nbytes: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import UntypedStorage
 
 from graphtrack.compat.patches import ThreadPatch
-from graphtrack.observe.recorder import serial
+from graphtrack.observe.recorder import Recorder, serial
 from graphtrack.replay.obstacle import Obstacle
 
 _REMEDY = "Resize it outside the function, or have it empty before and after each call."
@@ -15,20 +15,24 @@ _REMEDY = "Resize it outside the function, or have it empty before and after eac
 class Resizes:
     """A storage from outside that is empty before and after the call, as a gathered weight is, is only borrowed."""
 
-    def __init__(self, name_of: Callable[[UntypedStorage], str]) -> None:
-        self._name_of = name_of
-        self._borrowed: dict[int, UntypedStorage] = {}
+    def __init__(self, recorder: Recorder, name_of: Callable[[UntypedStorage], str]) -> None:
+        self.borrowed: dict[int, UntypedStorage] = {}
+        self._recorder, self._name_of = recorder, name_of
 
-    def borrow(self, storage: UntypedStorage) -> None:
+    def skips(self, storage: UntypedStorage, nbytes: int) -> bool:
+        self._recorder.storage(storage)  # so that it gets a guard, even if no op uses it
+        return keeps_size(storage, nbytes)
+
+    def note(self, storage: UntypedStorage) -> None:
         """Raises `Obstacle` if the storage has bytes from before the call."""
-        if serial(storage) not in self._borrowed and storage.nbytes():
-            raise self._obstacle(storage)
-        self._borrowed[serial(storage)] = storage
+        if not self._recorder.is_born(storage):
+            if serial(storage) not in self.borrowed and storage.nbytes():
+                raise self._obstacle(storage)
+            self.borrowed[serial(storage)] = storage
 
     def undo(self) -> Obstacle | None:
         """Empty the borrowed storages. It is an obstacle if the call has not done so itself."""
-        full = [storage for storage in self._borrowed.values() if storage.nbytes()]
-        self._borrowed.clear()
+        full = [storage for storage in self.borrowed.values() if storage.nbytes()]
         for storage in full:
             storage.resize_(0)
         return self._obstacle(full[0]) if full else None

@@ -10,7 +10,6 @@ from torch import Tensor
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.arena import aligned, byte_buffer
 from graphtrack.replay.runtime.cuda import streams_of
-from graphtrack.replay.runtime.host_engine import HostProgram
 
 MAX_CHECKS = 512
 _THROTTLED_NBYTES = 64 << 10
@@ -24,21 +23,20 @@ class Uploads:
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self.buffer = byte_buffer(nbytes, device)
-        self.needed_nbytes = 0
+        self._used_nbytes = 0
         self._constants: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, source: Tensor, host: HostProgram) -> Tensor:
-        start, self.needed_nbytes = self.needed_nbytes, self.needed_nbytes + aligned(source.nbytes)
-        if self.needed_nbytes > self.buffer.nbytes:
+    def add(self, source: Tensor, *, is_constant: bool) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """Returns the device copy, and what fills it again."""
+        start, self._used_nbytes = self._used_nbytes, self._used_nbytes + aligned(source.nbytes)
+        if self._used_nbytes > self.buffer.nbytes:
             raise Obstacle("it uploads more on each call", "Pass those tensors in on the device.", retry=True)
         strides = torch.empty_like(source, device="meta").stride()
         target = self.buffer[start : start + source.nbytes].view(source.dtype)
         target = target.as_strided(source.shape, strides).detach()
-        if host.sources([source]) == frozenset():
+        if is_constant:
             self._constants.append((target, source.detach().clone()))
-        else:
-            host.add(functools.partial(_upload, collections.deque(), target), [source])
-        return target
+        return target, functools.partial(_upload, collections.deque(), target)
 
     def send_constants(self) -> None:
         while self._constants:

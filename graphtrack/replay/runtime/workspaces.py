@@ -10,7 +10,6 @@ from graphtrack.compat.storage import raw_stream
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.record import rules
 from graphtrack.replay.runtime.cuda import branched, streams_of
 
 
@@ -29,7 +28,7 @@ class Workspaces:
 
     def note(self, call: Call, device: torch.device) -> bool:
         """Returns whether the call may use a workspace."""
-        if call.kind != "aten" or rules.is_collective(call) or not may_multiply(call.function):
+        if call.kind != "aten" or call.is_collective or not may_multiply(call.function):
             return False
         if (stream := raw_stream(device.index)) not in self._streams:
             self._streams.append(stream)

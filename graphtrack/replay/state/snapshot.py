@@ -3,14 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.state.slots import Kind, Slot
-
-if TYPE_CHECKING:
-    from graphtrack.replay.autograd.saving import Recycling
 
 
 class Transparent:
@@ -73,8 +70,6 @@ class Subject:
     is_method: bool = False  # its first argument is state, not input
     roots: tuple[Any, ...] = ()  # classes and dicts that it reaches by no path that a walk can follow
     has_state: bool = True  # False where Dynamo's guards already cover all but the arguments
-    recycling: "Recycling | None" = None  # of a backward that may reuse its forward's pool
-    on_collectives: Callable[[set[str]], None] | None = None  # of a backward: tells its forward of their groups
 
     def parameter(self, position: int) -> str:
         return self.parameters[position] if position < len(self.parameters) else f"args[{position}]"
