@@ -1,15 +1,14 @@
 """The names in the code that ran during a capture: a cheap guess at which paths it took to its tensors."""
 
-import dis
-import functools
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from graphtrack.observe import frames
+from graphtrack.observe.bytecode import decode
 from graphtrack.observe.holders import Via, is_program
 
 _MOST_DECORATORS = 4
-_LOAD_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE", "STORE_FAST_LOAD_FAST")
+_LOAD_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
 
 
 def _strings(value: Any) -> list[str]:
@@ -18,22 +17,11 @@ def _strings(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-@functools.lru_cache(maxsize=256)
-def _instructions(code: CodeType) -> list[tuple[int, str, list[str]]]:
-    return [
-        (each.offset, each.opname, names) for each in dis.get_instructions(code) if (names := _strings(each.argval))
-    ]
-
-
-def _undecorated(function: FunctionType) -> FunctionType:
+def _attributes_loaded(function: FunctionType) -> list[str]:
     for _ in range(_MOST_DECORATORS):
         if type(inner := vars(function).get("__wrapped__")) is FunctionType:
             function = inner
-    return function
-
-
-def _attributes_loaded(code: CodeType) -> list[str]:
-    return [names[0] for _, operation, names in _instructions(code) if operation == "LOAD_ATTR"]
+    return [each.argument for each in decode(function.__code__) if each.op in ("LOAD_ATTR", "LOAD_METHOD")]
 
 
 class Mentions:
@@ -71,9 +59,7 @@ class Mentions:
 
     def finish(self) -> None:
         for code, low, high in self._stretches.values():
-            for offset, operation, names in _instructions(code):
-                if not low <= offset <= high:
-                    continue
+            for operation, names in ((i.op, _strings(i.argument)) for i in decode(code) if low <= i.offset <= high):
                 if operation == "STORE_NAME":  # a script's loop variable or temporary
                     self.assigned.update(names)
                 elif operation in ("LOAD_NAME", "LOAD_GLOBAL"):
@@ -89,8 +75,8 @@ class Mentions:
         if kind not in self._through_methods:
             members = [vars(base)[key] for base in kind.__mro__ for key in self._attributes & vars(base).keys()]
             functions = (member.fget if type(member) is property else member for member in members)
-            codes = (_undecorated(function).__code__ for function in functions if type(function) is FunctionType)
-            self._through_methods[kind] = {used for code in codes for used in _attributes_loaded(code)}
+            loaded = (_attributes_loaded(function) for function in functions if type(function) is FunctionType)
+            self._through_methods[kind] = set().union(*loaded)
         return name in self._through_methods[kind]
 
     def has(self, via: Via, key: Any) -> bool:

@@ -3,11 +3,11 @@
 import builtins
 import dis
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
+from graphtrack.observe.bytecode import Instruction, decode
 from graphtrack.observe.sites import is_library
 
 APPEND = object()  # among a container's keys: it is appended to
@@ -17,12 +17,6 @@ _VARIABLES = {"LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"}
 _REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "vars"}
 _COMPUTING = ("FORMAT_", "BINARY_", "BUILD_", "CALL_METHOD", "POP_JUMP", "JUMP_IF")
 _NOISE = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "KW_NAMES", "RESUME", "NOT_TAKEN"}
-
-
-class Instruction(NamedTuple):
-    op: str
-    argument: Any
-    offset: int
 
 
 @dataclass(slots=True)
@@ -41,19 +35,8 @@ class Mentions:
     reflected: list[tuple[str, ...]] = field(default_factory=list)  # `a.b` in `vars(a.b)` or `getattr(a.b, f"w{i}")`
 
 
-def _instructions(code: CodeType) -> Iterator[Instruction]:
-    """The code's instructions, spelled the same on every Python version."""
-    for found in dis.get_instructions(code):
-        op, argument = found.opname.replace("_BORROW", "").replace("LOAD_FAST_CHECK", "LOAD_FAST"), found.argval
-        if op in ("LOAD_FAST_LOAD_FAST", "STORE_FAST_LOAD_FAST"):
-            yield Instruction(op.removesuffix("_LOAD_FAST"), argument[0], found.offset)
-            op, argument = "LOAD_FAST", argument[1]
-        elif op == "LOAD_ATTR" and "NULL|self" in found.argrepr:
-            op = "LOAD_METHOD"
-        elif op == "BINARY_OP" and found.argrepr == "[]":
-            op = "BINARY_SUBSCR"
-        if op not in _NOISE:
-            yield Instruction(op, argument, found.offset)
+def _instructions(code: CodeType) -> list[Instruction]:
+    return [instruction for instruction in decode(code) if instruction.op not in _NOISE]
 
 
 def merge_keys(table: dict[str, Keys], name: str, keys: Keys) -> None:
@@ -107,8 +90,8 @@ def _chain_before(instructions: list[Instruction], at: int) -> tuple[str, ...] |
 
 @functools.lru_cache(maxsize=8192)
 def mentions_of(code: CodeType) -> Mentions:
-    instructions, found = list(_instructions(code)), Mentions()
-    for at, (op, name, _) in enumerate(instructions):
+    instructions, found = _instructions(code), Mentions()
+    for at, (op, name, _, _) in enumerate(instructions):
         if op in ("LOAD_ATTR", "IMPORT_FROM", "LOAD_SUPER_ATTR"):
             found.loaded.add(name)
         elif op == "LOAD_METHOD":
@@ -130,11 +113,9 @@ def mentions_of(code: CodeType) -> Mentions:
         if op in ("LOAD_GLOBAL", "LOAD_NAME"):
             found.globals.add(name)
             if name in _REFLECTION:
-                found.reflects_on_anything |= instructions[at - 1].op in (
-                    "LOAD_GLOBAL",
-                    "LOAD_ATTR",
-                    "LOAD_METHOD",
-                ) and (instructions[at - 1].argument in ("reduce", "map", "partial"))
+                before = instructions[at - 1]
+                is_loaded = before.op in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+                found.reflects_on_anything |= is_loaded and before.argument in ("reduce", "map", "partial")
                 _note_reflection(found, name, instructions[at + 1 : at + 40])
     if not {*_REFLECTION, "__dict__", "__setattr__", "__getattribute__", "attrgetter"}.isdisjoint(code.co_names):
         for text in (c for c in code.co_consts if isinstance(c, str) and c.isidentifier()):
@@ -149,16 +130,14 @@ def _global(frame: FrameType, name: str) -> Any:
 
 def _global_call(frame: FrameType) -> tuple[Any, int] | None:
     """If `frame` is calling a global by its name: that object, and the offset of the call."""
-    found = list(dis.get_instructions(frame.f_code))
+    found = decode(frame.f_code)
     at = max(at for at, i in enumerate(found) if i.offset <= frame.f_lasti)
-    call = found[at + (found[at].opname == "PRECALL")]
-    if call.opname != "CALL" or (span := call.positions) is None or span.col_offset is None:
+    call = found[at + (found[at].op == "PRECALL")]
+    if call.op != "CALL" or call.start is None:
         return None
     # The name begins where the call does, and so would an attribute of it, an item or another call.
-    start = span.lineno, span.col_offset
-    heads = [i for i in found[:at] if i.positions and (i.positions.lineno, i.positions.col_offset) == start]
-    heads = [i for i in heads if i.opname not in _NOISE]
-    return (_global(frame, heads[0].argval), call.offset) if [i.opname for i in heads] == ["LOAD_GLOBAL"] else None
+    heads = [i for i in found[:at] if i.start == call.start and i.op not in _NOISE]
+    return (_global(frame, heads[0].argument), call.offset) if [i.op for i in heads] == ["LOAD_GLOBAL"] else None
 
 
 def _tester(frame: FrameType) -> tuple[FrameType, int] | None:
@@ -166,7 +145,7 @@ def _tester(frame: FrameType) -> tuple[FrameType, int] | None:
 
     It follows `bool(x)`, also out of a helper that returns it.
     """
-    instructions = list(_instructions(frame.f_code))
+    instructions = _instructions(frame.f_code)
     if (call := _global_call(frame)) is None:
         return next(((frame, at) for at, i in enumerate(instructions) if i.offset == frame.f_lasti), None)
     is_direct = call[0] is bool
@@ -177,7 +156,7 @@ def _tester(frame: FrameType) -> tuple[FrameType, int] | None:
         if frame.f_back is None or (call := _global_call(frame.f_back)) is None:
             break
         is_direct, frame = getattr(call[0], "__code__", None) is frame.f_code, frame.f_back
-        instructions = list(_instructions(frame.f_code))
+        instructions = _instructions(frame.f_code)
     return None
 
 
@@ -186,7 +165,7 @@ def raising_branch(reader: FrameType) -> tuple[FrameType, bool, type[Exception]]
     if (tester := _tester(reader)) is None:
         return None
     frame, at = tester
-    instructions = list(_instructions(frame.f_code))
+    instructions = _instructions(frame.f_code)
     at += instructions[at].op == "TO_BOOL"
     jump = instructions[at]
     if not (jump.op.startswith("POP_JUMP") and jump.op.endswith(("_TRUE", "_FALSE"))):
@@ -195,7 +174,7 @@ def raising_branch(reader: FrameType) -> tuple[FrameType, bool, type[Exception]]
     taken = [i for i in instructions if i.offset >= jump.argument]
     for truth, branch in ((jumps_on, taken), (not jumps_on, instructions[at + 1 :])):
         error: type[Exception] | None = None
-        for op, name, offset in branch:
+        for op, name, offset, _ in branch:
             if op == "RAISE_VARARGS" and not catches(frame.f_code, offset):
                 return frame, truth, error or RuntimeError
             if "JUMP" in op or op.startswith(("RETURN", "RAISE", "FOR_ITER", "YIELD", "STORE_", "POP_TOP")):
@@ -211,7 +190,7 @@ def raising_branch(reader: FrameType) -> tuple[FrameType, bool, type[Exception]]
 def catches(code: CodeType, offset: int) -> bool:
     """Whether the instruction at `offset` is inside a `try`, as opposed to a `with` or nothing."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    instructions, seen = list(_instructions(code)), set()
+    instructions, seen = _instructions(code), set()
     while (entry := next((e for e in entries if e.start <= offset < e.end), None)) and entry.target not in seen:
         seen.add(offset := entry.target)
         handler = [i.op for i in instructions if i.offset >= offset][:2]
