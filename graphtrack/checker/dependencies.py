@@ -19,7 +19,7 @@ from graphtrack.checker.weak_paths import Atlas, Slot
 from graphtrack.liveness.spans import Spans
 from graphtrack.memory.blob import blob_of
 from graphtrack.memory.segments import allocator_segments
-from graphtrack.observe.holders import Via
+from graphtrack.observe.children import Via
 from graphtrack.observe.recorder import storage_of
 from graphtrack.triton_kernels import driver
 

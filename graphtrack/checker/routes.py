@@ -14,7 +14,8 @@ from graphtrack.checker.used_names import Mentions
 from graphtrack.checker.weak_paths import Chart, Edge, Node, OnStack, Slot
 from graphtrack.compat.graph_hooks import address_check
 from graphtrack.compat.references import MODULE_TABLES
-from graphtrack.observe.holders import Via, Walk
+from graphtrack.observe.children import Via
+from graphtrack.observe.holders import HolderSearch
 
 _SEQUENCES = id(list), id(tuple)
 _LONGEST_DETOUR = 32
@@ -159,7 +160,7 @@ def mend(routes: Iterable[Route]) -> None:
     lost = [(route, tails) for route in routes if (tails := route.drop_lost_anchors()) and route.searches_left]
     if not lost:
         return
-    walk = Walk()
+    walk = HolderSearch()
     walk.add_stack(sys._getframe().f_back)
     walk.add_other_threads()
     walk.run()
@@ -169,7 +170,7 @@ def mend(routes: Iterable[Route]) -> None:
         any(_reattach(route, tail, walk, chart) for tail in tails)
 
 
-def _reattach(route: Route, tail: list[Step], walk: Walk, chart: Chart) -> bool:
+def _reattach(route: Route, tail: list[Step], walk: HolderSearch, chart: Chart) -> bool:
     old = tail[0].parent
     link = walk.entered.get(old.identity)
     if link is None or id(type(link.target)) != old.kind:

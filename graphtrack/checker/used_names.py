@@ -5,7 +5,8 @@ from typing import Any
 
 from graphtrack.observe import frames
 from graphtrack.observe.bytecode import decode
-from graphtrack.observe.holders import Via, is_program
+from graphtrack.observe.children import Via
+from graphtrack.observe.holders import is_program
 
 _MOST_DECORATORS = 4
 _LOAD_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")
@@ -21,7 +22,7 @@ def _attributes_loaded(function: FunctionType) -> list[str]:
     for _ in range(_MOST_DECORATORS):
         if type(inner := vars(function).get("__wrapped__")) is FunctionType:
             function = inner
-    return [each.argument for each in decode(function.__code__) if each.op in ("LOAD_ATTR", "LOAD_METHOD")]
+    return [each.argument for each in decode(function.__code__) if each.op == "LOAD_ATTR"]
 
 
 class Mentions:

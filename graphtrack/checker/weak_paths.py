@@ -21,7 +21,8 @@ from torch.nn import Module
 from graphtrack.compat import dispatcher
 from graphtrack.memory.layout import byte_range
 from graphtrack.observe import frames
-from graphtrack.observe.holders import Link, ObjectKey, Via, Walk
+from graphtrack.observe.children import SEQUENCES, ObjectKey, Via
+from graphtrack.observe.holders import HolderSearch, Link
 from graphtrack.observe.merge import held_storage
 from graphtrack.observe.recorder import serial
 
@@ -101,7 +102,7 @@ def _getters(link: Link, parent: Any) -> tuple[Getter, ...]:
     if link.via is Via.KEY:
         return ((dict.get, link.key),)  # not `[]`, which would add to a defaultdict
     if link.via is Via.INDEX:
-        base: Any = next(base for base in (list, tuple, collections.deque) if issubclass(kind, base))
+        base: Any = next(base for base in SEQUENCES if issubclass(kind, base))
         return ((base.__getitem__, link.key),)
     if link.via is Via.CELL:
         index = parent.__code__.co_freevars.index(link.key)
@@ -130,7 +131,7 @@ def _anchor(links: list[Link]) -> Callable[[], Any] | None:
 class Chart:
     """Turns a walk's links into nodes and edges."""
 
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: HolderSearch) -> None:
         self._walk = walk
         self._nodes: dict[int, Node] = {}
         self._unfinished: list[tuple[Node, list[Link]]] = []
@@ -178,13 +179,13 @@ class Atlas:
         self._entered: set[int] = set()
 
     def add_stack(self, innermost: FrameType) -> None:
-        walk = Walk()
+        walk = HolderSearch()
         walk.add_stack(innermost)
         self._add(walk)
 
     def add_scopes(self, scopes: dict[int, dict[str, Any]]) -> None:
         """Add the globals that the stack did not lead to, such as those of an installed package."""
-        walk = Walk()
+        walk = HolderSearch()
         for identity in scopes.keys() - self._entered:
             walk.add_globals(scopes[identity], f"{scopes[identity].get('__name__', '<module>')}.")
         self._add(walk)
@@ -192,7 +193,7 @@ class Atlas:
     def storages(self) -> Iterator[UntypedStorage]:
         return (storage for storage in map(operator.call, self._storages.values()) if storage is not None)
 
-    def _add(self, walk: Walk) -> None:
+    def _add(self, walk: HolderSearch) -> None:
         chart = Chart(walk)
         with dispatcher.without_torch_function():
             for link in walk.run():

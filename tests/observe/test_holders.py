@@ -2,6 +2,7 @@ import collections
 import contextvars
 import functools
 import gc
+import importlib
 import threading
 import types
 import weakref
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from graphtrack.observe import merge
+from graphtrack.observe.holders import _BOOKKEEPERS
 from graphtrack.observe.observer import Observer
 from graphtrack.observe.recorder import Recorder
 
@@ -181,3 +183,8 @@ def test_recordings_merge_by_storage_and_are_left_as_they_were():
     assert len(liveness.recording.views) == 2
     assert not first.recording.holders
     assert merge.liveness([first, second]).storages[0].died_at.text == "del tensor"
+
+
+@pytest.mark.parametrize("name", _BOOKKEEPERS)
+def test_each_module_that_a_search_stays_out_of_exists(name):
+    assert importlib.import_module(name).__file__  # a folder that is left behind imports too, but has no file

@@ -22,26 +22,20 @@ import torch
 from graphtrack.compat import dispatcher, nn_modules
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.memory.collector import uncollected
+from graphtrack.observe import children
+from graphtrack.observe.children import ABSENT, SEQUENCES, attribute
 from graphtrack.observe.recorder import storage_of
 from graphtrack.observe.sites import is_library
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.state import slots
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
-from graphtrack.replay.state.slots import ABSENT, SEQUENCES, Kind, Slot, Step, attribute, is_value
+from graphtrack.replay.state.slots import Kind, Slot, Step, is_value
 from graphtrack.replay.state.snapshot import Snapshot, Subject, Transparent
 
 MAX_SLOTS, MAX_DEPTH = 100_000, 64
 OWN_WRAPPERS = "_graphtrack_methods"  # the attribute in which an instance keeps the wrappers of its methods
 
-_FIELDS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    types.CellType: ("cell_contents",),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
+_FIELDS = children.CALLABLE_FIELDS | {types.CellType: ("cell_contents",), property: ("fget",)}
 _OPAQUE = (logging.Logger, logging.Handler, torch.Generator, torch.Stream, torch.Event)
 _CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
 _FIXED = {"__annotations__", "__dataclass_fields__"}  # written once, when a class is made
@@ -177,7 +171,7 @@ class _Walk:
             self.pending.append(functools.partial(self.add_attributes, slot, slot.path, is_global=True))
 
     def expand_class(self, slot: Slot) -> None:
-        namespace = self.place(slot, "namespace", None, slots.class_namespace(slot.value), f"vars({slot.path})")
+        namespace = self.place(slot, "namespace", None, children.class_namespace(slot.value), f"vars({slot.path})")
         namespace.kind = Kind.DICT
         whole = slot.value in self.names.reflected
         methods = {
@@ -202,7 +196,7 @@ class _Walk:
         if function.__closure__:
             closure = self.place(slot, "attr", "__closure__", function.__closure__, f"{slot.path}.__closure__")
             closure.kind = Kind.SEQUENCE
-            for at, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__, strict=True)):
+            for at, (name, cell) in enumerate(children.cells(function)):
                 if id(cell) not in self.seen:  # a function's cells are fixed, so one path to each is enough
                     self.seen[id(cell)] = inner = self.place(closure, "item", at, cell, f"cell {name}")
                     inner.kind = Kind.OBJECT
@@ -284,7 +278,12 @@ class _Walk:
             return Kind.IDENTITY
         if cls is operator.attrgetter:
             self.names.reflected.add(object)
-        if cls in _FIELDS or slots.reader_of(value) or issubclass(cls, threading.local) or _is_container_method(value):
+        if (
+            cls in _FIELDS
+            or children.reader_of(value)
+            or issubclass(cls, threading.local)
+            or _is_container_method(value)
+        ):
             return Kind.OBJECT
         if not self.has_inside(value) or issubclass(cls, type | types.ModuleType | Transparent):
             return Kind.IDENTITY
@@ -295,7 +294,7 @@ class _Walk:
         cls = type(value)
         if issubclass(cls, _OPAQUE) or str(cls.__module__).startswith(nn_modules.OPAQUE_PACKAGES):
             return issubclass(cls, Transparent | torch.nn.Module)
-        return cls in _FIELDS or isinstance(attribute(value, "__dict__"), dict) or any(slots.members(cls))
+        return cls in _FIELDS or isinstance(attribute(value, "__dict__"), dict) or any(children.members(cls))
 
     def expand(self, slot: Slot, keys: Keys, *, fresh: bool = False) -> None:
         value, cls = slot.value, type(slot.value)
@@ -308,14 +307,13 @@ class _Walk:
             slot.append_only = (
                 keys == frozenset([APPEND]) and cls in (list, collections.deque) and (fresh or slot.append_only)
             )
-            base = next(kind for kind in SEQUENCES if isinstance(value, kind))
-            for at, item in enumerate(() if slot.append_only else list(base.__iter__(value))):  # type: ignore[arg-type]
+            for at, item in enumerate(() if slot.append_only else children.items(value)):
                 self.add(slot, "item", at, item, f"{slot.path}[{at}]")
         elif slot.kind is Kind.TENSOR and self.grads and value.is_leaf:
             if value.requires_grad or cls is torch.nn.Parameter:  # the call may unfreeze it for a while
                 for name in ("grad", *(nn_modules.TENSOR_HOOKS if self.names.runs_backward else ())):
                     self.add(slot, "attr", name, getattr(value, name), f"{slot.path}.{name}")
-        elif (reader := slots.reader_of(value)) is not None:
+        elif (reader := children.reader_of(value)) is not None:
             self.add(slot, "read", reader, reader(value), f"{slot.path}()")
             return
         elif _is_container_method(value):
@@ -332,7 +330,7 @@ class _Walk:
         elif isinstance(value, Transparent):
             self.add(slot, "attr", "__wrapped__", value.__wrapped__, f"{slot.path}.__wrapped__")
             return
-        for name in (*_FIELDS.get(cls, ()), *slots.members(cls)):
+        for name in (*_FIELDS.get(cls, ()), *children.members(cls)):
             if cls in _FIELDS or name in self.names.mentioned or self.names.reflected & {cls, object}:
                 self.add(slot, "attr", name, attribute(value, name), f"{slot.path}.{name}")
         attributes = attribute(value, "__dict__")
