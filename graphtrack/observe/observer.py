@@ -163,6 +163,9 @@ class Observer(Interceptor):
             self._record(call, result, entries, site)
         return result
 
+    def on_recorded(self, call: Call, result: Any, op: Op) -> None:
+        """For a subclass that has more to note of an op. `op` gets its views when the recording is read."""
+
     def on_compiled(self, graph: launches.CompiledGraph, inputs: list[Any]) -> Any:
         self._meet([inputs, graph.constants], "external")
         known, self._graph_inputs_known = self._graph_inputs_known, True
@@ -216,3 +219,4 @@ class Observer(Interceptor):
         self.last_op = Op(step, call.name, site=site, capture=recorder.capture_id)
         entries += oplog.END, self.last_op
         recorder.log.entries += entries
+        self.on_recorded(call, result, entries[-1])
