@@ -1,39 +1,37 @@
 """At the end of a capture: who owns the memory that the graph touches, and by which paths the program knows it."""
 
-import dataclasses
 import functools
 import gc
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
 
+import msgspec
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.checker.accesses import Access
-from graphtrack.checker.preconditions import Reliance, always, never
-from graphtrack.checker.routes import Route, Router, address_of
-from graphtrack.checker.storage_table import Memories, Memory, SharedPool, covering, is_owner
-from graphtrack.checker.used_names import Mentions
-from graphtrack.checker.weak_paths import Atlas, Slot
+from graphtrack.checker.captures import CheckingObserver
+from graphtrack.checker.preconditions import Dependency, always, never
+from graphtrack.checker.routes import Router
+from graphtrack.checker.storage_table import SharedPool, TrackedStorage, covering, is_owner
+from graphtrack.checker.weak_paths import PathEnd
+from graphtrack.liveness.accesses import Access
 from graphtrack.liveness.spans import Spans
 from graphtrack.memory.blob import blob_of
-from graphtrack.memory.segments import allocator_segments
+from graphtrack.memory.segments import Segments, allocator_segments, blocks
 from graphtrack.observe.children import Via
 from graphtrack.observe.recorder import storage_of
 from graphtrack.triton_kernels import driver
 
-_MOST_ROUTES = 8
 
-
-def _block_at(segments: list[dict[str, Any]], address: int) -> dict[str, Any] | None:
-    around = (segment for segment in segments if 0 <= address - segment["address"] < segment["total_size"])
-    return next((b for segment in around for b in segment["blocks"] if 0 <= address - b["address"] < b["size"]), None)
+def _state_at(segments: Segments, address: int) -> str | None:
+    """That of the allocator's block, or None if the address is not the allocator's."""
+    around = [segment for segment in segments if 0 <= address - segment["address"] < segment["total_size"]]
+    return next((block["state"] for block in blocks(around) if 0 <= address - block["address"] < block["size"]), None)
 
 
 def _is_allocated(address: int) -> bool:
-    block = _block_at(allocator_segments(), address)
-    return block is not None and block["state"] == "active_allocated"
+    return _state_at(allocator_segments(), address) == "active_allocated"
 
 
 def _is_mapped(address: int) -> bool:
@@ -44,120 +42,94 @@ def _any_alive(references: list[weakref.ref[UntypedStorage]]) -> bool:
     return any(reference() is not None for reference in references)
 
 
-def _all_storages() -> Iterator[UntypedStorage]:
-    """Those of every tensor that has a Python object. This takes a fifth of a second in a large program."""
-    tensors = (value for value in gc.get_objects() if issubclass(type(value), Tensor))
-    return (storage for storage in map(storage_of, tensors) if storage is not None)
-
-
-class Reliances:
+class DependencyFinder:
     """Works them out for one capture."""
 
-    def __init__(
-        self, memories: Memories, pool: SharedPool, segments: list[dict[str, Any]], atlas: Atlas, mentions: Mentions
-    ) -> None:
-        self._memories, self._pool, self._segments, self._atlas = memories, pool, segments, atlas
-        self._router = Router(mentions)
+    def __init__(self, observer: CheckingObserver, pool: SharedPool, segments: Segments) -> None:
+        self._table, self._paths, self._casts = observer.storage_table, observer.paths, observer.casts
+        self._pool, self._segments, self._router = pool, segments, Router(observer.used_names)
         self._private: Spans[bool] = Spans()
         for segment in segments:
             if tuple(segment["segment_pool_id"]) != (0, 0):
                 self._private.paint(segment["address"], segment["address"] + segment["total_size"], True)
 
-    def of(self, accesses: list[Access]) -> Iterator[Reliance]:
+    def of(self, tracked: TrackedStorage, accesses: list[Access]) -> list[Dependency]:
         """What follows from the graph's accesses to one storage that it did not allocate."""
-        first, end = accesses[0], max(access.end for access in accesses)
-        reliance = self._named(Reliance(first, end), accesses)
-        memory = first.memory
-        if self._private.at(first.base):
-            self._in_a_pool(reliance)
-        elif memory.is_alias:
-            yield from self._owners(reliance, accesses)
-        elif not memory.on_device:
-            yield from self._host_owners(reliance, accesses)
-        yield reliance
+        found = self._named(tracked, accesses[0], accesses)
+        if self._private.at(found.access.base):
+            return [self._in_a_pool(found)]
+        if tracked.is_alias:
+            return self._with_owner(found, accesses)
+        return self._with_host_owner(found, accesses) if tracked.record.device == "cpu" else [found]
 
-    def _in_a_pool(self, reliance: Reliance) -> None:
-        """Only later captures into the same pool get its free blocks, and the ledger follows those."""
-        memory = reliance.access.memory
-        if (pool := memory.pool) is None or pool is self._pool:
-            reliance.remains = always
-            return
-        owners = list(map(weakref.ref, covering(pool.residents, reliance.access.start))) if memory.is_alias else []
-        reliance.remains = lambda: bool(pool.graphs) or _any_alive(owners)
-        reliance.foreign, reliance.note = memory.is_alias, "it lay in the pool of a graph that is gone"
+    def _in_a_pool(self, found: Dependency) -> Dependency:
+        """Only later captures into the same pool get its free blocks, and its write history follows those."""
+        pool, is_alias = found.storage.pool, found.storage.is_alias
+        if pool is None or pool is self._pool:
+            return replace(found, remains=always)
+        owners = list(map(weakref.ref, covering(pool.residents, found.access.start))) if is_alias else []
+        note = "it lay in the pool of a graph that is gone"
+        return replace(found, remains=lambda: bool(pool.graphs) or _any_alive(owners), foreign=is_alias, note=note)
 
-    def _owners(self, alias: Reliance, accesses: list[Access]) -> Iterator[Reliance]:
-        memory, address = alias.access.memory, alias.access.start
-        block = _block_at(self._segments, address)
-        allocated = block is not None and block["state"] == "active_allocated"
-        owner = memory.owner or self._owner_among(self._atlas.storages(), address)
-        if owner is None and allocated:
+    def _with_owner(self, alias: Dependency, accesses: list[Access]) -> list[Dependency]:
+        state = _state_at(self._segments, address := alias.access.start)
+        owner = alias.storage.owner or self._owner_among(self._paths.storages(), address)
+        if owner is None and state == "active_allocated":
             owner = self._owner_among(self._every_storage, address)
         if owner is not None:
-            memory.owner, alias.remains = owner, always
-            yield self._through(alias, owner, accesses)
-        elif allocated:  # only C++ has the owner, as after an export by DLPack
-            alias.remains = functools.cache(functools.partial(_is_allocated, address))
-        else:
-            alias.foreign, alias.note = True, "it is an alias, and whoever owned the memory has freed it"
-            alias.remains = functools.partial(_is_mapped, address) if block is None else never
+            alias.storage.note_owner(owner)
+            return self._through(alias, owner, accesses)
+        if state == "active_allocated":  # only C++ has the owner, as after an export by DLPack
+            return [replace(alias, remains=functools.cache(functools.partial(_is_allocated, address)))]
+        note = "it is an alias, and whoever owned the memory has freed it"
+        remains = functools.partial(_is_mapped, address) if state is None else never
+        return [replace(alias, remains=remains, foreign=True, note=note)]
 
-    def _host_owners(self, reliance: Reliance, accesses: list[Access]) -> Iterator[Reliance]:
+    def _with_host_owner(self, found: Dependency, accesses: list[Access]) -> list[Dependency]:
         """Pinned storages do not tell whether they own their memory, so only some aliases can be recognised."""
-        storage = reliance.access.memory.storage()
-        if storage is None or is_owner(storage):
-            return
-        others = covering(self._atlas.storages(), reliance.access.start)
+        if (storage := found.storage.reference()) is None or is_owner(storage):
+            return [found]
+        others = covering(self._paths.storages(), found.access.start)
         others = [other for other in others if other is not storage and (is_owner(other) or not blob_of(other))]
         is_blob = blob_of(storage) is not None
         if others and (is_blob or is_owner(others[-1]) or others[-1].nbytes() > storage.nbytes()):
-            reliance.remains = always
-            yield self._through(reliance, self._memories.meet(others[-1]), accesses)
-        else:
-            reliance.remains = always if is_blob else functools.partial(_any_alive, list(map(weakref.ref, others)))
+            return self._through(found, self._table.add(others[-1]), accesses)
+        remains = always if is_blob else functools.partial(_any_alive, list(map(weakref.ref, others)))
+        return [replace(found, remains=remains)]
 
-    def _through(self, alias: Reliance, owner: Memory, accesses: list[Access]) -> Reliance:
-        access = dataclasses.replace(alias.access, memory=owner, base=owner.address)
-        reliance = self._named(Reliance(access, alias.end), accesses)
-        reliance.note = "the graph uses it through an alias" + "".join(f", `{name}`" for name in alias.names[:1])
-        return reliance
+    def _through(self, alias: Dependency, owner: TrackedStorage, accesses: list[Access]) -> list[Dependency]:
+        first = msgspec.structs.replace(alias.access, storage=owner.record.id, base=owner.placed_at)
+        note = "the graph uses it through an alias" + "".join(f", `{name}`" for name in alias.names[:1])
+        return [replace(self._named(owner, first, accesses), note=note), replace(alias, remains=always)]
 
-    def _owner_among(self, storages: Iterable[UntypedStorage], address: int) -> Memory | None:
-        found = [storage for storage in covering(storages, address) if storage.is_cuda and is_owner(storage)]
-        return self._memories.meet(found[0]) if found else None
+    def _owner_among(self, storages: Iterable[UntypedStorage | None], address: int) -> TrackedStorage | None:
+        return next((self._table.add(s) for s in covering(storages, address) if s.is_cuda and is_owner(s)), None)
 
     @functools.cached_property
-    def _every_storage(self) -> list[UntypedStorage]:
-        return list(_all_storages())
+    def _every_storage(self) -> list[UntypedStorage | None]:
+        """Those of every tensor that has a Python object. This takes a fifth of a second in a large program."""
+        return [storage_of(value) for value in gc.get_objects() if issubclass(type(value), Tensor)]
 
-    def _named(self, reliance: Reliance, accesses: list[Access]) -> Reliance:
-        memory, start = reliance.access.memory, min(access.start for access in accesses)
-        slots = self._atlas.slots.get(memory.serial, [])
-        touched = [slot for slot in slots if slot.start < reliance.end and start < slot.end]
-        routes = [self._router.route(slot) for slot in _without_shared_cells(touched or slots)]
-        routes.sort(key=lambda route: (not route.taken, not route.steps, not route.spelled_out))
-        reliance.names = list(dict.fromkeys(route.path for route in routes if not route.path.endswith("._base")))
-        if touched:
-            # A slot that was given a new tensor during the capture is the captured code's own business.
-            followable = [route for route in routes if route.steps]
-            taken = [route for route in followable if route.taken]
-            likeliest = [route for route in taken if route.spelled_out] or taken or followable
-            reliance.routes = [route for route in likeliest if not _leads_elsewhere(route)]
-        if not slots and (weights := self._atlas.slots.get(memory.cast_of or 0)):
-            reliance.names = [f"{self._router.route(weights[0]).path}.to({reliance.access.dtype})"]
-            reliance.note = "autocast caches such casts only until its block ends: pass it `cache_enabled=False`"
-        memory.names = reliance.names or memory.names
-        for route in reliance.routes:
-            if route.path in memory.routes or len(memory.routes) < _MOST_ROUTES:
-                memory.routes[route.path] = route
-        return reliance
+    def _named(self, tracked: TrackedStorage, first: Access, accesses: list[Access]) -> Dependency:
+        start, end = min(access.start for access in accesses), max(access.end for access in accesses)
+        ends, note = self._paths.ends.get(first.storage, []), ""
+        touched = [each for each in ends if each.start < end and start < each.end]
+        routes = [self._router.route(each) for each in _without_shared_cells(touched or ends)]
+        routes.sort(key=lambda route: (not route.taken, not route.hops, not route.spelled_out))
+        names = list(dict.fromkeys(route.path for route in routes if not route.path.endswith("._base")))
+        followable = [route for route in routes if touched and route.hops]
+        taken = [route for route in followable if route.taken]
+        likeliest = [route for route in taken if route.spelled_out] or taken or followable
+        # A path that was given a new tensor during the capture is the captured code's own business.
+        watched = [route for route in likeliest if not route.leads_elsewhere()]
+        if not ends and (weights := self._paths.ends.get(self._casts.get(first.storage, 0))):
+            names = [f"{self._router.route(weights[0]).path}.to(torch.{first.dtype})"]
+            note = "autocast caches such casts only until its block ends: pass it `cache_enabled=False`"
+        tracked.note_paths(names, watched)
+        return Dependency(tracked, first, end, names, watched, note=note)
 
 
-def _leads_elsewhere(route: Route) -> bool:
-    return address_of(route.follow()) not in (None, route.start)
-
-
-def _without_shared_cells(slots: list[Slot]) -> list[Slot]:
+def _without_shared_cells(ends: list[PathEnd]) -> list[PathEnd]:
     """A cell that a running function shares is one of its variables, and those are rebound all the time."""
-    variables = {slot.edge.key for slot in slots if slot.edge.via is Via.LOCAL}
-    return [slot for slot in slots if slot.edge.via is not Via.CELL or slot.edge.key not in variables]
+    variables = {end.edge.key for end in ends if end.edge.via is Via.LOCAL}
+    return [end for end in ends if end.edge.via is not Via.CELL or end.edge.key not in variables]

@@ -1,53 +1,23 @@
 """Watching the ops between replays: they read graphs' outputs, fill their inputs and move their storages."""
 
-import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from graphtrack.checker import accesses
-from graphtrack.checker.accesses import Access
-from graphtrack.checker.hazards import Finding
-from graphtrack.checker.routes import address_of
-from graphtrack.checker.storage_table import Memories, Memory, Writer
+from graphtrack.checker.captures import access_to, certain_reads, may_make_aliases
+from graphtrack.checker.hazards import Violation
+from graphtrack.checker.session import Session
+from graphtrack.checker.storage_table import TrackedStorage
 from graphtrack.compat import dispatcher, launches
 from graphtrack.compat.storage import stream_is_capturing
-from graphtrack.liveness.spans import Spans
+from graphtrack.liveness.accesses import pool_effects
 from graphtrack.memory.layout import byte_range
 from graphtrack.observe import sites
 from graphtrack.observe.observer import Call, Interceptor, Observer, is_composite
 from graphtrack.observe.operators import tensors_in
 from graphtrack.observe.recorder import storage_of
-
-
-class Watched(Protocol):
-    memories: Memories
-    lock: Any
-
-    def is_capturing(self) -> bool: ...
-
-    def sole_observer(self) -> Observer | None: ...
-
-    def report(self, found: list[Finding]) -> None: ...
-
-
-def _find(memories: Memories, storage: UntypedStorage | None, just_made: bool = False) -> Memory | None:
-    """The storage's entry, if a graph uses it or it lies in a graph's pool."""
-    if storage is None:
-        return None
-    if (memory := memories.known(storage)) is not None:
-        return memory
-    pool = memories.pool_at(storage.data_ptr())
-    return memories.meet(storage, just_made=just_made) if pool is not None and pool.checked else None
-
-
-def _note_refill(memory: Memory, copied: bool) -> None:
-    memory.refilled = True
-    for path, route in list(memory.routes.items()) if copied else ():
-        if path not in memory.bypassed and address_of(route.follow()) not in (None, route.start):
-            memory.bypassed.add(path)
 
 
 def _under(observer: Observer, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,19 +33,36 @@ class EagerWatcher(Interceptor):
 
     passive = True
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__()
-        self.session: Watched | None = None
-        self.threads: set[int] = set()  # not autograd's, which inherit the capture's observer along with this mode
+        self._session = session
+        self._thread = threading.local()
+
+    def watch_thread(self, change: int) -> None:
+        """Count this thread's reasons to be watched up or down."""
+        before = getattr(self._thread, "watches", 0)
+        self._thread.watches = max(before + change, 0)
+        if not self._thread.watches:
+            dispatcher.remove(self)
+        elif not before:
+            dispatcher.insert(self, 0)
+
+    def run_thread(self, run: Any, thread: threading.Thread) -> None:
+        self.watch_thread(+1)
+        try:
+            run(thread)
+        finally:
+            self.watch_thread(-1)
 
     def _is_idle(self) -> bool:
-        session = self.session
-        return session is None or not session.memories.live or (session.is_capturing() and stream_is_capturing())
+        return not self._session.storage_table.live or (bool(self._session.capturing) and stream_is_capturing())
 
     def _absent_observer(self) -> Observer | None:
         """The observer of another thread's capture, if this thread is adding to it."""
-        observer, thread = self.session.sole_observer() if self.session else None, threading.get_ident()
-        if observer is None or thread == observer.thread or thread not in self.threads:
+        captures = tuple(self._session.capturing.values())
+        observer = captures[0].observer if len(captures) == 1 else None
+        # Autograd's threads have no count. They inherit the capture's observer along with this mode.
+        if observer is None or threading.get_ident() == observer.thread or not getattr(self._thread, "watches", 0):
             return None
         return observer if stream_is_capturing() else None
 
@@ -99,50 +86,44 @@ class EagerWatcher(Interceptor):
         return self._inside(graph.function, inputs)
 
     def run(self, call: Call) -> Any:
-        if (session := self.session) is None:
-            return call.function(*call.args, **call.kwargs)
-        reads, just_made = accesses.certain_reads(call), accesses.may_make_aliases(call)
+        reads = certain_reads(call)
         with dispatcher.without_torch_function():
-            finding = self._check(session.memories, call, reads)
-        if finding is not None:
-            session.report([finding])
+            violation = self._check(call, reads)
+        if violation is not None:
+            self._session.report([violation])
         self.look_inside(call)
         result = call.function(*call.args, **call.kwargs)
-        with dispatcher.without_torch_function(), session.lock:
-            self._note(session.memories, call, reads, result, just_made)
+        with dispatcher.without_torch_function(), self._session.lock:
+            self._note(call, reads, result)
         return result
 
-    def _check(self, memories: Memories, call: Call, reads: list[Tensor]) -> Finding | None:
+    def _check(self, call: Call, reads: list[Tensor]) -> Violation | None:
         for tensor in reads:
-            memory = _find(memories, storage_of(tensor))
-            if memory is None or memory.pool is None or (identity := memory.identity) is None:
-                continue
-            if (writer := identity.spoiler(*byte_range(tensor), None)) is not None:
-                access = Access.of(memory, tensor, True, False, call.name, sites.user_site())
-                return Finding("overwritten", access, writer=writer)
+            tracked = self._session.storage_table.find(storage_of(tensor))
+            if tracked is not None and tracked.pool and (writer := tracked.spoiler(*byte_range(tensor), None)):
+                return Violation("overwritten", tracked, access_to(tensor, call.name, sites.user_site()), writer=writer)
         return None
 
-    def _note(self, memories: Memories, call: Call, reads: list[Tensor], result: Any, just_made: bool) -> None:
+    def _note(self, call: Call, reads: list[Tensor], result: Any) -> None:
+        table, just_made = self._session.storage_table, may_make_aliases(call)
         for tensor in call.writes if call.touches_bytes else tensors_in(call.args[:1]):
-            storage = storage_of(tensor)
-            if storage is not None and (memory := _find(memories, storage, just_made)) is not None:
-                memories.note_move(storage)
+            if (storage := storage_of(tensor)) is not None and (tracked := table.find(storage, just_made)) is not None:
+                table.note_move(storage)
                 if call.touches_bytes:
                     updated = any(read is tensor for read in reads)
-                    _note_refill(memory, copied=bool(reads) and not updated)
-                    self._note_write(memory, tensor, call, updated)
+                    tracked.note_refill(copied=bool(reads) and not updated)
+                    _note_write(tracked, tensor, call, updated)
         for tensor in tensors_in([result]):
-            storage = storage_of(tensor)
-            if storage is not None and memories.known(storage) is None:
+            if (storage := storage_of(tensor)) is not None and storage not in table.live:
                 # A `MemPool` lets eager ops allocate among a graph's blocks.
-                memory = _find(memories, storage, just_made)
-                if memory is not None and call.touches_bytes and not memory.is_alias:
-                    self._note_write(memory, tensor, call, False)
+                tracked = table.find(storage, just_made)
+                if tracked is not None and call.touches_bytes and not tracked.is_alias:
+                    _note_write(tracked, tensor, call, False)
 
-    def _note_write(self, memory: Memory, tensor: Tensor, call: Call, updated: bool) -> None:
-        if memory.pool is not None:
-            access = Access.of(memory, tensor, updated, True, call.name, sites.site_above(sys._getframe().f_back))
-            layer: Spans[Writer] = Spans()
-            layer.paint(access.start, access.end, access.writer(None))
-            memory.pool.ledger.write((memory.serial, access.start, access.end, updated), layer)
-            access.note_filled(None)
+
+def _note_write(tracked: TrackedStorage, tensor: Tensor, call: Call, updated: bool) -> None:
+    if tracked.pool is not None:
+        access = access_to(tensor, call.name, sites.user_site(), reads=updated, writes=True)
+        left, _ = pool_effects([access], {access.storage: tracked.identity_id}, None)
+        tracked.pool.writes.write((access.storage, access.start, access.end, updated), left)
+        tracked.note_access(access, None)

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from graphtrack.checker.accesses import Access
-from graphtrack.checker.storage_table import Writer
+from graphtrack.checker.storage_table import TrackedStorage
+from graphtrack.liveness.accesses import Access, Writer
 from graphtrack.liveness.records import HazardKind, Site
 from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.observe.holders import search
 from graphtrack.observe.merge import held_storage
-from graphtrack.observe.oplog import dtype_name
 from graphtrack.observe.recorder import serial
 
 _MOST_NAMES = 4
@@ -28,16 +27,17 @@ _REMEDIES: dict[HazardKind, str] = {
 
 
 @dataclass(slots=True)
-class Finding:
+class Violation:
     kind: HazardKind
+    storage: TrackedStorage
     access: Access
     names: list[str] = field(default_factory=list)  # the paths that led to the tensor at capture, likeliest first
     note: str = ""
     writer: Writer | None = None
 
     def key(self) -> tuple[object, ...]:
-        """Findings with one key are one mistake, however often it is made."""
-        storage = None if self.kind == "not_captured" else self.access.memory.serial
+        """Violations with one key are one mistake, however often it is made."""
+        storage = None if self.kind == "not_captured" else self.access.storage
         return self.kind, self.access.op, self.access.site, storage, self.writer and self.writer.site
 
 
@@ -62,15 +62,15 @@ def _quoted(names: list[str]) -> str:
     return shown + (f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else "")
 
 
-def _headline(finding: Finding, graph: str | None, name: str) -> str:
-    access, writer = finding.access, finding.writer
+def _headline(violation: Violation, graph: str | None, name: str) -> str:
+    access, writer = violation.access, violation.writer
     actor = graph or f"`{printable(access.op)}`"
     would = f"{actor} would {'write' if access.writes and not access.reads else 'read'}"
-    if finding.kind == "freed":
+    if violation.kind == "freed":
         return f"{would} {name}, whose memory has been freed."
-    if finding.kind == "moved":
+    if violation.kind == "moved":
         return f"{would} the old address of {name}, whose memory has moved."
-    if finding.kind == "rebound":
+    if violation.kind == "rebound":
         return f"{would} a tensor that {name} no longer holds."
     if writer is not None:
         culprit = writer.graph or "an eager op"
@@ -78,28 +78,28 @@ def _headline(finding: Finding, graph: str | None, name: str) -> str:
     return f"`{printable(access.op)}` on {name} runs on a stream that is not part of the capture of {graph}."
 
 
-def _rows(finding: Finding, graph: str | None, now: Site | None) -> list[tuple[str, Site | None, str]]:
-    access, memory = finding.access, finding.access.memory
-    tensor = f"{dtype_name(access.dtype)}{list(access.sizes)}, {format_nbytes(access.end - access.start)}"
-    if finding.kind == "not_captured":
+def _rows(violation: Violation, graph: str | None, now: Site | None) -> list[tuple[str, Site | None, str]]:
+    access, storage = violation.access, violation.storage
+    tensor = f"{access.dtype}{list(access.sizes)}, {format_nbytes(access.end - access.start)}"
+    if violation.kind == "not_captured":
         return [("launched", access.site, tensor), ("capture", now, "")]
     rows = [("captured" if graph else "read", access.site, tensor)]
-    if finding.kind == "freed" and memory.storage() is None:
-        rows.append(("freed", memory.died_at, ""))
-    elif finding.kind == "moved":
-        rows.append(("moved", memory.moved_at, ""))
-    elif finding.writer is not None:
-        rows.append(("written", finding.writer.site, printable(finding.writer.op)))
+    if violation.kind == "freed" and storage.reference() is None:
+        rows.append(("freed", storage.record.died_at, ""))
+    elif violation.kind == "moved":
+        rows.append(("moved", storage.moved_at, ""))
+    elif violation.writer is not None:
+        rows.append(("written", violation.writer.site, printable(violation.writer.op)))
     return [*rows, ("replayed", now, "")] if graph else rows
 
 
-def describe(findings: list[Finding], graph: str | None, now: Site | None) -> str:
-    """The first finding in full, and the others by name.
+def describe(violations: list[Violation], graph: str | None, now: Site | None) -> str:
+    """The first violation in full, and the others by name.
 
     `graph` is None for an eager op. `now` is the line of the replay, or of the start of a capture under way.
     """
-    holders, first = _holders(), findings[0]
-    held_by = holders.get(first.access.memory.serial, [])
+    holders, first = _holders(), violations[0]
+    held_by = holders.get(first.access.storage, [])
     names = list(dict.fromkeys(first.names + held_by)) if first.kind == "overwritten" else first.names or held_by
     lines = [_headline(first, graph, _quoted(names[:1]) or "a nameless tensor")]
     rows = _rows(first, graph, now)
@@ -111,12 +111,12 @@ def describe(findings: list[Finding], graph: str | None, now: Site | None) -> st
         lines.append(f"  its other names: {_quoted(names[1:])}")
     if first.note:
         lines.append(f"  {first.note}")
-    if first.kind == "rebound" and first.access.memory.storage() is not None:
+    if first.kind == "rebound" and first.storage.reference() is not None:
         keeper = _quoted(held_by) or "something that no Python path leads to"
         lines.append(f"  the old tensor is kept alive by {keeper}")
     elif first.kind == "moved":
         lines.append(f"  nothing keeps the old memory; the storage is held by {_quoted(held_by) or 'no Python path'}")
-    others = (other.names or holders.get(other.access.memory.serial) for other in findings[1:])
+    others = (other.names or holders.get(other.access.storage) for other in violations[1:])
     if named := [name for name in dict.fromkeys(known[0] for known in others if known) if name not in names]:
         lines.append(f"  the same goes for {_quoted(named)}")
     return "\n".join([*lines, _REMEDIES[first.kind]])

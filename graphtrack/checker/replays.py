@@ -1,112 +1,71 @@
 """Checking someone else's graph before each replay."""
 
+from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
 
-from graphtrack.checker.accesses import Access
 from graphtrack.checker.captures import CheckingObserver
-from graphtrack.checker.dependencies import Reliances
-from graphtrack.checker.hazards import Finding
-from graphtrack.checker.preconditions import Footprint, Reliance, always
-from graphtrack.checker.storage_table import Memory, SharedPool, Writer
-from graphtrack.liveness.records import Capture
+from graphtrack.checker.dependencies import DependencyFinder
+from graphtrack.checker.hazards import Violation
+from graphtrack.checker.preconditions import Dependency, Preconditions, always
+from graphtrack.checker.storage_table import SharedPool, TrackedStorage
+from graphtrack.liveness import accesses, dataflow
+from graphtrack.liveness.accesses import Access, PoolRead, Writer
 from graphtrack.liveness.spans import Spans
-
-
-class PoolRead(NamedTuple):
-    access: Access
-    identity: Memory
-    start: int
-    end: int
-    writer: Writer | None  # an earlier op of the same graph; None if the bytes come from before the replay
+from graphtrack.memory.segments import Segments
 
 
 class CheckedGraph:
-    """What a replay needs to be true, and what it does to the pools."""
+    """What a replay needs to be true, and what it does to the pools. The queries of `liveness` decide both."""
 
-    def __init__(self, observer: CheckingObserver, pool: SharedPool, segments: list[dict[str, Any]]) -> None:
-        self.capture: Capture = observer.capture
-        self._layers: dict[SharedPool, Spans[Writer]] = {}
-        self._reads: list[PoolRead] = []
-        self._read_pools: list[SharedPool] = []
-        self._passed: list[tuple[Hashable, ...]] | None = None
-        by_memory: dict[Memory, list[Access]] = {}
-        for access in observer.accesses:
-            by_memory.setdefault(access.memory, []).append(access)
-        self._place(observer, pool, [*observer.strangers, *by_memory])
-        self._trace(observer.accesses)
-        self._footprint = self._survey(observer, pool, segments, by_memory)
-
-    def _place(self, observer: CheckingObserver, pool: SharedPool, memories: list[Memory]) -> None:
-        pool.checked = True
-        for memory in memories:
-            observer.memories.place(memory)
-            if memory.pool is pool and memory in observer.strangers and memory.serial not in observer.atlas.slots:
-                memory.maker = self.capture.id
-            memory.note_user(self.capture.id)
-
-    def _trace(self, in_order: list[Access]) -> None:
-        """Play the graph's ops over the pools: what it leaves in them, and which reads it does not supply itself."""
-        reads: dict[tuple[Memory, int, int, Writer | None], PoolRead] = {}
-        fresh: dict[SharedPool, Spans[Writer]] = {}
+    def __init__(self, observer: CheckingObserver, pool: SharedPool, segments: Segments) -> None:
+        self._capture, tracked = observer.capture.id, observer.storages
+        recording = observer.finish(pool if segments else None)
+        in_order, uses = list(accesses.in_order(recording, observer.graph)), defaultdict[int, list[Access]](list)
         for access in in_order:
-            pool, identity = access.memory.pool, access.memory.identity
-            if pool is None:
-                continue
-            layer = self._layers.setdefault(pool, Spans())
-            if access.writes:
-                layer.paint(access.start, access.end, access.writer(self.capture.name))
-                access.note_filled(self.capture.id)
-            elif access.reads and identity is not None:
-                for start, end, writer in layer.split(access.start, access.end):
-                    if writer is None or writer.storage not in (None, identity.serial):
-                        reads.setdefault((identity, start, end, writer), PoolRead(access, identity, start, end, writer))
-            if access.memory.maker == self.capture.id:
-                fresh.setdefault(pool, Spans()).paint(access.start, access.end, Writer(None))
-        # Engines run on from a capture with its outputs, which hold nothing yet. That is no overwriting.
-        for pool, layer in fresh.items():
-            pool.ledger.write(object(), layer)
-        self._reads = list(reads.values())
-        self._read_pools = list({read.identity.pool for read in self._reads if read.identity.pool is not None})
+            uses[access.storage].append(access)
+        made = {storage.id for storage in recording.storages if dataflow.is_born(storage)}
+        for key in observer.new | uses.keys():
+            tracked[key].note_user(self._capture, made=key in made)
 
-    def _survey(
-        self,
-        observer: CheckingObserver,
-        pool: SharedPool,
-        segments: list[dict[str, Any]],
-        by_memory: dict[Memory, list[Access]],
-    ) -> Footprint:
-        observer.mentions.finish()
-        observer.atlas.add_scopes(observer.mentions.scopes)
-        reliances = Reliances(observer.memories, pool, segments, observer.atlas, observer.mentions)
-        inputs: list[Reliance] = []
-        outputs: list[Reliance] = []
-        for memory, used in by_memory.items():
-            record = observer.recorder.find(memory.serial)
-            # Pinned memory has private pools too, as has the driver's allocator, but no snapshot shows them.
-            unseen_pool = not (memory.on_device and segments) and record is not None and record.origin == "intermediate"
-            if memory.maker != self.capture.id and not unseen_pool:
-                inputs += reliances.of(used)
-            elif memory.storage() is not None:
-                outputs.append(Reliance(used[-1], used[-1].end, remains=always))
-        return Footprint(self.capture.id, observer.memories, inputs, outputs)
+        self._left: dict[SharedPool, Spans[Writer]] = {}
+        self._reads: list[tuple[PoolRead, TrackedStorage]] = []
+        self._trace(in_order, tracked, observer.capture.name)
+        self._read_pools = list({i.pool for _, reader in self._reads if (i := reader.identity) and i.pool})
+        self._passed: list[tuple[Hashable, ...]] | None = None  # the state of those pools when the reads last passed
 
-    def check(self) -> list[Finding]:
-        findings = self._footprint.check()
-        if self._reads and (state := [pool.ledger.state() for pool in self._read_pools]) != self._passed:
-            spoiled = list(filter(None, map(self._judge, self._reads)))
+        inputs, survivors = dataflow.keepalive(recording), dataflow.survivors(recording)
+        finder = DependencyFinder(observer, pool, segments)
+        needed = [each for key, used in uses.items() if key in inputs for each in finder.of(tracked[key], used)]
+        last = (used[-1] for key, used in uses.items() if key in survivors)
+        outputs = [Dependency(tracked[access.storage], access, access.end, remains=always) for access in last]
+        self._preconditions = Preconditions(self._capture, observer.storage_table, needed, outputs)
+
+    def _trace(self, in_order: list[Access], tracked: dict[int, TrackedStorage], name: str) -> None:
+        owners = {key: storage.identity_id for key, storage in tracked.items()}
+        for pool in filter(None, dict.fromkeys(tracked[access.storage].pool for access in in_order)):
+            inside = [access for access in in_order if tracked[access.storage].pool is pool]
+            self._left[pool], reads = accesses.pool_effects(inside, owners, name)
+            self._reads += [(read, tracked[read.access.storage]) for read in reads]
+            # Engines run on from a capture with its outputs, which hold nothing yet. That is no overwriting.
+            unfilled = Spans[Writer]()
+            for access in inside:
+                tracked[access.storage].note_access(access, self._capture)
+                if tracked[access.storage].maker == self._capture:
+                    unfilled.paint(access.start, access.end, Writer(None))
+            pool.writes.write(object(), unfilled)
+
+    def check(self) -> list[Violation]:
+        violations = self._preconditions.check()
+        if self._reads and (state := [pool.writes.state() for pool in self._read_pools]) != self._passed:
+            spoiled = [found for read in self._reads if (found := self._judge(*read))]
             self._passed = None if spoiled else state
-            findings += spoiled
-        return findings
+            violations += spoiled
+        return violations
 
-    def _judge(self, read: PoolRead) -> Finding | None:
-        access, identity, start, end, writer = read
-        if writer is None:
-            writer = identity.spoiler(start, end, self.capture.id)
-        elif not identity.is_spoiled_by(writer, start, end, self.capture.id):
-            return None
-        return writer and Finding("overwritten", access, access.memory.names, writer=writer)
+    def _judge(self, read: PoolRead, reader: TrackedStorage) -> Violation | None:
+        writer = reader.spoiler(read.start, read.end, self._capture, read.writer)
+        return writer and Violation("overwritten", reader, read.access, reader.names, writer=writer)
 
     def note_replay(self) -> None:
-        for pool, layer in self._layers.items():
-            pool.ledger.write(self.capture.id, layer)
+        for pool, left in self._left.items():
+            pool.writes.write(self._capture, left)

@@ -1,6 +1,5 @@
 """Following a path again, to see where it leads now."""
 
-import keyword
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -10,18 +9,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from graphtrack.checker.used_names import Mentions
-from graphtrack.checker.weak_paths import Chart, Edge, Node, OnStack, Slot
+from graphtrack.checker.used_names import UsedNames
+from graphtrack.checker.weak_paths import Edge, Node, OnStack, PathEnd, PathGraph
 from graphtrack.compat.graph_hooks import address_check
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe.children import Via
 from graphtrack.observe.holders import HolderSearch
+from graphtrack.observe.source import Lookup, Source
 
 _SEQUENCES = id(list), id(tuple)
 _LONGEST_DETOUR = 32
 
 
-class Step(NamedTuple):
+class Hop(NamedTuple):
     parent: Node
     edge: Edge
     taken: bool  # by the captured code, as far as its names tell
@@ -51,72 +51,92 @@ class Route:
     """A path that led to captured memory."""
 
     path: str
-    steps: list[Step]  # from the first anchor on; none if it cannot be followed, or cannot change
+    hops: list[Hop]  # from the first anchor on; none if it cannot be followed, or cannot change
     start: int
     end: int
     taken: bool
-    spelled_out: bool  # the captured code names every step of it
+    spelled_out: bool  # the captured code names every hop of it
     doubtful: bool = False  # it starts at an object that was recognised only by its `id`
-    searches_left: int = 32  # each is a walk, and replays may come from a different function every time
+    searches_left: int = 32  # each is slow, and replays may come from a different function every time
 
     def follow(self) -> Tensor | None:
         """The tensor that it leads to now. Where the way is broken, it goes on from the next anchor."""
-        found = map(self._descend, range(len(self.steps)))
+        found = map(self._descend, range(len(self.hops)))
         return next((value for value in found if issubclass(type(value), Tensor)), None)
 
     def is_steady(self) -> bool:
         value = self._descend(0, lenient=False)
         return issubclass(type(value), Tensor) and address_of(value) == self.start
 
+    def leads_elsewhere(self) -> bool:
+        return address_of(self.follow()) not in (None, self.start)
+
     def leads_to_a_number(self) -> bool:
         kind = type(self._descend(0))
         return kind is not bool and issubclass(kind, int | float)
 
     def _descend(self, first: int, lenient: bool = True) -> Any:
-        anchor = self.steps[first].parent.anchor
+        anchor = self.hops[first].parent.anchor
         value, module, taken = anchor() if anchor else None, None, True
-        for step in self.steps[first:]:
-            if value is None or not (taken or id(value) == step.parent.identity):
+        for hop in self.hops[first:]:
+            if value is None or not (taken or id(value) == hop.parent.identity):
                 return None
             module = value if lenient and issubclass(type(value), Module) else module
-            value, taken = _take(value, step.edge, module), step.taken
+            value, taken = _take(value, hop.edge, module), hop.taken
         return value
 
-    def drop_lost_anchors(self) -> list[list[Step]]:
+    def drop_lost_anchors(self) -> list[list[Hop]]:
         """Start at the first anchor that holds. Returns what was dropped, from each anchor on a frame onwards."""
         lost = []
-        while self.steps and ((anchor := self.steps[0].parent.anchor) is None or anchor() is None):
+        while self.hops and ((anchor := self.hops[0].parent.anchor) is None or anchor() is None):
             if isinstance(anchor, OnStack):
-                lost.append(self.steps)
-            self.steps = self.steps[1:]
+                lost.append(self.hops)
+            self.hops = self.hops[1:]
         return lost
 
+    def reattach(self, tails: list[list[Hop]], search: HolderSearch, graph: PathGraph) -> None:
+        """Take the first of the dropped `tails` whose first object `search` has found again."""
+        self.searches_left -= 1
+        for tail in tails:
+            old = tail[0].parent
+            if (link := search.entered.get(old.identity)) is None or id(type(link.target)) != old.kind:
+                continue
+            hops = [tail[0]._replace(parent=(node := graph.node(link))), *tail[1:]]
+            while node.anchor is None and (edge := node.edges[0]).parent is not None and edge.getters:
+                hops.insert(0, Hop(node := edge.parent, edge, False))
+            before, self.hops = self.hops, hops
+            # Python gives a dead list's `id` to the next one, and nothing in a list tells them apart.
+            if (steady := self.is_steady()) or not (old.kind in _SEQUENCES and tail[0].taken):
+                self.doubtful |= not steady
+                return
+            self.hops = before
 
-def _from_first_anchor(steps: list[Step]) -> list[Step]:
-    """Drop the steps that cannot be followed, and those above the part that the captured code took."""
-    first = max((index + 1 for index, step in enumerate(steps) if not step.edge.getters), default=0)
-    anchors = [index for index in range(first, len(steps)) if steps[index].parent.anchor]
-    ours = max((index + 1 for index, step in enumerate(steps[:-1]) if not step.taken), default=0)
-    first = min((index for index in anchors if index >= ours), default=max(anchors, default=len(steps)))
-    return [] if all(step.edge.fixed for step in steps[first:]) else steps[first:]
+
+def _from_first_anchor(hops: list[Hop]) -> list[Hop]:
+    """Drop the hops that cannot be followed, and those above the part that the captured code took."""
+    first = max((index + 1 for index, hop in enumerate(hops) if not hop.edge.getters), default=0)
+    anchors = [index for index in range(first, len(hops)) if hops[index].parent.anchor]
+    ours = max((index + 1 for index, hop in enumerate(hops[:-1]) if not hop.taken), default=0)
+    first = min((index for index in anchors if index >= ours), default=max(anchors, default=len(hops)))
+    return [] if all(hop.edge.fixed for hop in hops[first:]) else hops[first:]
 
 
 class Router:
-    """Picks, among the paths to a slot, the one that the captured code most likely took."""
+    """Picks, among the paths to a tensor, the one that the captured code most likely took."""
 
-    def __init__(self, mentions: Mentions) -> None:
-        self._mentions = mentions
+    def __init__(self, used_names: UsedNames) -> None:
+        self._used_names = used_names
         self._taken: dict[Edge, bool] = {}
         self._guessed: set[Edge] = set()  # named only by a method that may have run
 
-    def route(self, slot: Slot) -> Route:
-        edges = self._chain(slot.edge)
-        steps = [Step(edge.parent, edge, self.is_taken(edge)) for edge in edges if edge.parent is not None]
-        scratch = slot.edge.via is Via.GLOBAL and slot.edge.key in self._mentions.assigned
-        steps = [] if scratch or slot.start == slot.end else _from_first_anchor(steps)
-        taken = self.is_taken(slot.edge) and slot.edge not in self._guessed
-        spelled_out = all(step.taken and step.edge not in self._guessed for step in steps)
-        return Route("".join(edge.label for edge in edges), steps, slot.start, slot.end, taken, spelled_out)
+    def route(self, end: PathEnd) -> Route:
+        edges = self._chain(end.edge)
+        hops = [Hop(edge.parent, edge, self.is_taken(edge)) for edge in edges if edge.parent is not None]
+        scratch = end.edge.via is Via.GLOBAL and end.edge.key in self._used_names.assigned
+        hops = [] if scratch or end.start == end.end else _from_first_anchor(hops)
+        taken = self.is_taken(end.edge) and end.edge not in self._guessed
+        spelled_out = all(hop.taken and hop.edge not in self._guessed for hop in hops)
+        return Route("".join(edge.label for edge in edges), hops, end.start, end.end, taken, spelled_out)
 
     def is_taken(self, edge: Edge) -> bool:
         if edge not in self._taken:
@@ -127,10 +147,10 @@ class Router:
     def _is_taken(self, edge: Edge) -> bool:
         if edge.parent is None or edge.via is Via.OTHER:
             return False
-        if self._mentions.has(edge.via, edge.key) or edge.key in MODULE_TABLES or edge.key == "__class__":
+        if self._used_names.has(edge.via, edge.key) or edge.key in MODULE_TABLES or edge.key == "__class__":
             return True
         owner = edge.parent.anchor() if edge.via in (Via.ATTRIBUTE, Via.FIELD) and edge.parent.anchor else None
-        if owner is not None and self._mentions.has_in_a_method(type(owner), edge.key):
+        if owner is not None and self._used_names.has_in_a_method(type(owner), edge.key):
             self._guessed.add(edge)
             return True
         # An entry may be reached by a loop or a computed key, so it counts if its container does.
@@ -152,7 +172,7 @@ class Router:
         return edges[::-1]
 
 
-def mend(routes: Iterable[Route]) -> None:
+def reanchor(routes: Iterable[Route]) -> None:
     """Give routes whose first anchor is gone a new start.
 
     A function that captures into a dict and returns it takes the anchor along, so the dict is looked for.
@@ -160,63 +180,27 @@ def mend(routes: Iterable[Route]) -> None:
     lost = [(route, tails) for route in routes if (tails := route.drop_lost_anchors()) and route.searches_left]
     if not lost:
         return
-    walk = HolderSearch()
-    walk.add_stack(sys._getframe().f_back)
-    walk.add_other_threads()
-    walk.run()
-    chart = Chart(walk)
+    search = HolderSearch()
+    search.add_stack(sys._getframe())
+    search.add_other_threads()
+    search.run()
+    graph = PathGraph(search)
     for route, tails in lost:
-        route.searches_left -= 1
-        any(_reattach(route, tail, walk, chart) for tail in tails)
+        route.reattach(tails, search, graph)
 
 
-def _reattach(route: Route, tail: list[Step], walk: HolderSearch, chart: Chart) -> bool:
-    old = tail[0].parent
-    link = walk.entered.get(old.identity)
-    if link is None or id(type(link.target)) != old.kind:
-        return False
-    steps, node = [tail[0]._replace(parent=chart.node(link)), *tail[1:]], chart.node(link)
-    while node.anchor is None and (edge := node.edges[0]).parent is not None and edge.getters:
-        node = edge.parent
-        steps.insert(0, Step(node, edge, False))
-    before, route.steps = route.steps, steps
-    if route.is_steady():
-        return True
-    # Python gives a dead list's `id` to the next one, and nothing in a list tells them apart.
-    if old.kind in _SEQUENCES and tail[0].taken:
-        route.steps = before
-        return False
-    route.doubtful = True
-    return True
-
-
-def survey(routes: list[Route]) -> Callable[[], bool]:
+def compile_check(routes: list[Route]) -> Callable[[], bool]:
     """A function that tells whether each route leads to its old address, and may raise if one is broken.
 
-    It runs at every replay, so it is written out as straight-line code, in which routes share their common steps.
+    It runs at every replay, so it is written out as straight-line code, in which routes share their common hops.
     That takes half the time of a `map` over each level.
     """
-    scope: dict[str, Any] = {}
-    variables: dict[str, str] = {}  # by the expression that each holds
-
-    def bind(value: Any) -> str:
-        if type(value) in (str, int):
-            return repr(value)
-        scope[name := f"c{id(value)}"] = value
-        return name
-
-    def spell(parent: str, getter: Callable[[Any, Any], Any], key: Any) -> str:
-        if getter is getattr and key.isascii() and key.isidentifier() and not keyword.iskeyword(key):
-            return f"{parent}.{key}"
-        return f"{parent}[{bind(key)}]" if getter is operator.getitem else f"{bind(getter)}({parent}, {bind(key)})"
-
-    ends = []
+    source, ends = Source("check_routes", miss=False), []
     for route in routes:
-        expression = f"{bind(route.steps[0].parent.anchor)}()"
-        for getter in (getter for step in route.steps for getter in step.edge.getters):
-            expression = spell(variables.setdefault(expression, f"v{len(variables)}"), *getter)
-        ends.append(expression)
-    body = [f"{variable} = {value}" for value, variable in variables.items()]
-    body.append(f"return {bind(address_check([route.start for route in routes]))}([{', '.join(ends)}])")
-    exec(compile("\n    ".join(["def survey():", *body]), "<graphtrack survey>", "exec"), scope)
-    return scope.pop("survey")  # type: ignore[no-any-return]
+        value = Lookup(operator.call, (route.hops[0].parent.anchor,))
+        for getter, key in (getter for hop in route.hops for getter in hop.edge.getters):
+            value = Lookup(getter, (value, sys.intern(key) if type(key) is str else key))  # one constant for each text
+        ends.append(value)
+    check = source.constant(address_check([route.start for route in routes]))
+    source.body.append(f"return {check}([{source.values(ends)}])")
+    return source.build()

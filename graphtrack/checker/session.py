@@ -5,60 +5,59 @@ import sys
 import warnings
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass
-from types import FrameType
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from graphtrack.checker import hazards
 from graphtrack.checker.captures import CheckingObserver, PassiveObserver
-from graphtrack.checker.hazards import Finding
+from graphtrack.checker.hazards import Violation
 from graphtrack.checker.replays import CheckedGraph
-from graphtrack.checker.storage_table import Memories, SharedPool, is_owner
+from graphtrack.checker.storage_table import Handle, SharedPool, StorageTable, is_owner
 from graphtrack.compat import dispatcher
 from graphtrack.compat.graph_hooks import is_inductors
 from graphtrack.compat.locks import new_lock
 from graphtrack.errors import GraphtrackWarning, HazardError
 from graphtrack.liveness.records import Capture, Hazard, Site
-from graphtrack.liveness.spans import Ledger
 from graphtrack.liveness.text import format_site
-from graphtrack.memory import collector, deferred
-from graphtrack.memory.segments import allocator_segments, in_pool
+from graphtrack.memory import deferred
+from graphtrack.memory.segments import Segments, allocator_segments, in_pool
 from graphtrack.observe import frames, sites
 from graphtrack.observe.recorder import Recorder, next_id
 
 
-class Audience(Protocol):
+class Subscriber(Protocol):
     """A tracker, as the session sees it."""
 
     on_hazard: str
 
-    def _note_recorder(self, recorder: Recorder) -> None: ...
-
-    def _note_pool(self, pool: SharedPool) -> None: ...
+    def _note_graph(self, recorder: Recorder | None, pool: SharedPool) -> None: ...
 
     def _is_news(self, keys: set[Hashable]) -> bool: ...
 
     def _note_hazard(self, hazard: Hazard, keys: set[Hashable], *, innermost: bool) -> None: ...
 
 
-@dataclass(slots=True)
-class Tracked:
-    """One `CUDAGraph`, from the start of its capture to its death or reset."""
+class OpenCapture(NamedTuple):
+    reference: weakref.ref[Any]  # to the `CUDAGraph`, kept for its callback, which drops this entry
+    observer: PassiveObserver | None  # None for graphtrack's own graphs, which are recorded and guarded already
+    cleanup: ExitStack
 
-    reference: weakref.ref[Any]  # kept for its callback, which drops this entry
+
+class TrackedGraph(NamedTuple):
+    """One `CUDAGraph`, from the end of its capture to its death or reset."""
+
+    reference: weakref.ref[Any]
     capture: Capture
-    recorder: Recorder | None = None  # None for graphtrack's own, which are recorded and guarded already
-    observer: PassiveObserver | None = None  # while it is being captured
-    pool: SharedPool | None = None
+    recorder: Recorder | None
+    pool: SharedPool
     checked: CheckedGraph | None = None
-    audience: list[Audience] | None = None  # the trackers that were last told of it
 
 
-def _is_inductors(caller: FrameType) -> bool:
-    library = itertools.takewhile(lambda frame: sites.is_library(frame.f_code.co_filename), frames.stack(caller))
-    return any(map(is_inductors, library))
+def _called_by_inductor() -> bool:
+    callers = frames.stack(sys._getframe().f_back)
+    return any(map(is_inductors, itertools.takewhile(lambda f: sites.is_library(f.f_code.co_filename), callers)))
 
 
 def _warn(message: str) -> None:
@@ -66,132 +65,102 @@ def _warn(message: str) -> None:
     warnings.warn_explicit(message, GraphtrackWarning, site.file, site.line)
 
 
-def _segments(handle: tuple[int, int] | None = None) -> list[dict[str, Any]]:
+def _segments(handle: Handle | None = None) -> Segments:
     return allocator_segments(handle) if torch.cuda.get_allocator_backend() == "native" else []
 
 
 class Session:
-    """Lives from the first tracker's start to the last one's end."""
+    """Its hooks are in place from the first tracker's start to the last one's end. Graphs are known by their `id`."""
 
     def __init__(self) -> None:
-        self.audience: list[Audience] = []  # outermost first; replaced, never changed
-        self.memories = Memories()
+        self.trackers: list[Subscriber] = []  # outermost first; replaced, never changed
+        self.storage_table = StorageTable()
+        self.capturing: dict[int, OpenCapture] = {}
+        # Protects the pools' write histories, each graph's check and the trackers' hazards. A warning runs the
+        # program's own code, so none is issued under it.
         self.lock = new_lock()
-        self._graphs: dict[int, Tracked] = {}
-        self._capturing: set[int] = set()
-        self._numbers = itertools.count(1)
-        self._has_met_stranger = False
+        self._graphs: dict[int, TrackedGraph] = {}
+        self._announced: set[int] = set()  # the graphs that all of `trackers` know of
+        self._numbers, self._has_warned = itertools.count(1), False
 
-    def is_capturing(self) -> bool:
-        return bool(self._capturing)
-
-    def sole_observer(self) -> PassiveObserver | None:
-        """That of the capture under way, if there is exactly one."""
-        keys = tuple(self._capturing)
-        tracked = self._graphs.get(keys[0]) if len(keys) == 1 else None
-        return tracked.observer if tracked else None
-
-    def close(self) -> None:
-        for key in list(self._graphs):
-            self._drop(key)
-        self.memories.live.clear()
+    def set_trackers(self, trackers: list[Subscriber]) -> None:
+        self.trackers = trackers
+        self._announced.clear()
+        if not trackers:
+            for key in [*self.capturing, *self._graphs]:
+                self._drop(key)
+            self.storage_table, self._numbers, self._has_warned = StorageTable(), itertools.count(1), False
 
     def audit(self) -> None:
         with self.lock:
-            for pool in list(self.memories.pools.values()):
-                if pool.graphs and pool.recorder.recording.pools and not self._capturing:
-                    pool.audit(_segments(pool.handle), None)
+            for handle, pool in list(self.storage_table.pools.items()):
+                if pool.graphs and pool.recorder.recording.pools and not self.capturing:
+                    pool.audit(_segments(handle), None)
 
-    def begin(self, begin: Any, graph: Any, caller: FrameType, *args: Any, **kwargs: Any) -> Any:
+    def begin(self, begin: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         key = id(graph)
-        self._hold_cleanup()
-        try:
-            observer = self._observer(graph, caller)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(deferred.undisturbed())  # our records would provoke collections
+            observer = None if getattr(graph, "guarded", False) else self._observer(f"graph {next(self._numbers)}")
             result = begin(graph, *args, **kwargs)
-        except BaseException:
-            self._allow_cleanup()
-            raise
-        self._drop(key)
-        capture = observer.capture if observer else Capture(next_id(), "graphtrack's graph")
-        reference = weakref.ref(graph, lambda _: self._drop(key))
-        self._graphs[key] = Tracked(reference, capture, observer.recorder if observer else None, observer)
-        self._capturing.add(key)
+            self._drop(key)
+            self.capturing[key] = OpenCapture(
+                weakref.ref(graph, lambda _: self._drop(key)), observer, cleanup.pop_all()
+            )
         if observer is not None:
             dispatcher.insert(observer, 0)  # below the program's own modes, so that it sees what they really run
         return result
 
-    def _hold_cleanup(self) -> None:
-        """A graph that is collected during a capture invalidates it, and our records would provoke collections."""
-        deferred.begin_capture()
-        collector.hold()
-
-    def _allow_cleanup(self) -> None:
-        collector.release()
-        deferred.end_capture()
-
-    def _observer(self, graph: Any, caller: FrameType) -> PassiveObserver | None:
-        if getattr(graph, "guarded", False):
-            return None
-        name = f"graph {next(self._numbers)}"
-        if _is_inductors(caller):
+    def _observer(self, name: str) -> PassiveObserver:
+        if _called_by_inductor():
             return PassiveObserver(f"{name} (Inductor's)")
-        return CheckingObserver(name, self.memories, caller, self.report)
+        return CheckingObserver(name, self.storage_table, self.report)
 
     def end(self, end: Any, graph: Any) -> Any:
-        key = id(graph)
-        if key not in self._capturing:
+        if (opened := self._stop_observing(key := id(graph))) is None:
             return end(graph)
-        tracked = self._graphs[key]
-        observer = self._stop_observing(key)
         try:
             result = end(graph)
             with self.lock, dispatcher.without_torch_function():
-                self._finish(tracked, observer, tuple(graph.pool()))
+                self._finish(key, opened, tuple(graph.pool()))
         except BaseException:
             self._drop(key)
             raise
         finally:
-            self._allow_cleanup()
+            opened.cleanup.close()
         return result
 
-    def _stop_observing(self, key: int) -> PassiveObserver | None:
-        self._capturing.discard(key)
-        observer, self._graphs[key].observer = self._graphs[key].observer, None
-        if observer is not None:
-            dispatcher.remove(observer)
-        return observer
+    def _stop_observing(self, key: int) -> OpenCapture | None:
+        if (opened := self.capturing.pop(key, None)) is not None and opened.observer is not None:
+            dispatcher.remove(opened.observer)
+        return opened
 
-    def _finish(self, tracked: Tracked, observer: PassiveObserver | None, handle: Any) -> None:
-        segments = _segments(None if isinstance(observer, CheckingObserver) else handle)
-        own = in_pool(segments, handle)
-        pool = tracked.pool = self.memories.join_pool(handle, tracked.capture.id, own)
+    def _finish(self, key: int, opened: OpenCapture, handle: Any) -> None:
+        observer, segments = opened.observer, _segments()
+        own, capture = in_pool(segments, handle), observer.capture if observer else Capture(next_id(), "guarded")
+        pool = self.storage_table.join_pool(handle, capture.id, own, isinstance(observer, CheckingObserver))
+        self._graphs[key] = TrackedGraph(opened.reference, capture, observer.recorder if observer else None, pool)
         if observer is not None:
             observer.recorder.add_pool(pool.record)
             live = observer.recorder.live()
-            pool.residents.update(
-                storage for record, storage in live if record.pool == pool.record.id and is_owner(storage)
-            )
-            pool.audit(own, tracked.capture.site)
+            pool.residents.update(each for record, each in live if record.pool == pool.record.id and is_owner(each))
+            pool.audit(own, capture.site)
         if isinstance(observer, CheckingObserver):
-            tracked.checked = CheckedGraph(observer, pool, segments)
-        self._introduce(tracked)
+            self._graphs[key] = self._graphs[key]._replace(checked=CheckedGraph(observer, pool, segments))
+        self._announce(key, self._graphs[key])
 
-    def _introduce(self, tracked: Tracked) -> None:
+    def _announce(self, key: int, tracked: TrackedGraph) -> None:
         """A tracker gets the graphs that are captured under it, and those of outer trackers that replay under it."""
-        tracked.audience = self.audience
-        for tracker in self.audience:
-            if tracked.recorder is not None:
-                tracker._note_recorder(tracked.recorder)
-            if tracked.pool is not None:
-                tracker._note_pool(tracked.pool)
+        self._announced.add(key)
+        for tracker in self.trackers:
+            tracker._note_graph(tracked.recorder, tracked.pool)
 
     def _drop(self, key: int) -> None:
-        if key in self._capturing:  # a capture that was abandoned
-            self._stop_observing(key)
-            self._allow_cleanup()
-        tracked = self._graphs.pop(key, None)
-        if tracked is not None and tracked.pool is not None:
+        if (abandoned := self._stop_observing(key)) is not None:
+            abandoned.cleanup.close()
+        if (tracked := self._graphs.pop(key, None)) is not None:
             tracked.pool.graphs.discard(tracked.capture.id)
+            self._announced.discard(key)
 
     def reset(self, reset: Any, graph: Any) -> Any:
         try:
@@ -199,50 +168,55 @@ class Session:
         finally:
             self._drop(id(graph))
 
+    def resize(self, resize: Any, storage: Any, /, *args: Any) -> Any:
+        result = resize(storage, *args)
+        self.storage_table.note_move(storage)
+        return result
+
     def replay(self, replay: Any, graph: Any) -> Any:
-        tracked = self._graphs.get(id(graph))
-        if tracked is None:
-            return self._replay_stranger(replay, graph)
-        if tracked.audience is not self.audience:
-            self._introduce(tracked)
+        if (tracked := self._graphs.get(key := id(graph))) is None:
+            return self._replay_untracked(replay, graph)
+        if key not in self._announced:
+            self._announce(key, tracked)
         if (checked := tracked.checked) is not None:
             with self.lock:
-                if found := checked.check():
-                    self.report(found, tracked.capture, sites.user_site())
-                checked.note_replay()
+                if not (found := checked.check()):
+                    checked.note_replay()
+            if found:
+                self.report(found, tracked.capture, sites.user_site())
+                with self.lock:
+                    checked.note_replay()
         tracked.capture.replays += 1
         return replay(graph)
 
-    def _replay_stranger(self, replay: Any, graph: Any) -> Any:
+    def _replay_untracked(self, replay: Any, graph: Any) -> Any:
         result = replay(graph)
-        if (pool := self.memories.pools.get(tuple(graph.pool()))) is not None:
-            pool.ledger = Ledger()  # it may have written anything
-        if not (self._has_met_stranger or getattr(graph, "guarded", False) or _is_inductors(sys._getframe(1))):
-            self._has_met_stranger = True
+        if (pool := self.storage_table.pools.get(tuple(graph.pool()))) is not None:
+            pool.writes.clear()  # it may have written anything
+        if not (self._has_warned or getattr(graph, "guarded", False) or _called_by_inductor()):
+            self._has_warned = True
             _warn(
                 f"The graph replayed at {format_site(sites.user_site())} was captured before tracking began, so it is"
                 " not checked. Start `graphtrack.track()` before the capture."
             )
         return result
 
-    def report(self, found: list[Finding], capture: Capture | None = None, now: Site | None = None) -> None:
+    def report(self, found: list[Violation], capture: Capture | None = None, now: Site | None = None) -> None:
         """Record each mistake once. Raise each time, so that a program which catches the error is stopped again."""
+        trackers, errors = self.trackers, list[Hazard]()
+        action = trackers[-1].on_hazard if trackers else "record"
         with self.lock:
-            audience = self.audience
-            action = audience[-1].on_hazard if audience else "record"
-            errors: list[Hazard] = []
-            for kind, group in itertools.groupby(found, lambda finding: finding.kind):
+            for kind, group in itertools.groupby(found, lambda violation: violation.kind):
                 alike = list(group)
-                keys: set[Hashable] = {(capture and capture.id, finding.key()) for finding in alike}
-                unaware = [tracker for tracker in audience if tracker._is_news(keys)]
-                if not unaware and (action != "raise" or errors):
-                    continue
-                message = hazards.describe(alike, capture.name if capture else None, now)
-                hazard = Hazard(kind, message, alike[0].access.memory.serial, capture.id if capture else None)
+                keys: set[Hashable] = {(capture and capture.id, violation.key()) for violation in alike}
+                unaware = [tracker for tracker in trackers if tracker._is_news(keys)]
+                if unaware or (action == "raise" and not errors):
+                    message = hazards.describe(alike, capture.name if capture else None, now)
+                    errors.append(Hazard(kind, message, alike[0].access.storage, capture.id if capture else None))
                 for tracker in unaware:
-                    tracker._note_hazard(hazard, keys, innermost=tracker is audience[-1])
-                errors.append(hazard)
-                if action == "warn":
-                    _warn(str(HazardError(kind, message)))
-        if errors and action == "raise":
-            raise HazardError(errors[0].kind, errors[0].message)
+                    tracker._note_hazard(errors[-1], keys, innermost=tracker is trackers[-1])
+        for hazard in errors:
+            if action == "raise":
+                raise HazardError(hazard.kind, hazard.message)
+            if action == "warn":
+                _warn(str(HazardError(hazard.kind, hazard.message)))

@@ -7,12 +7,16 @@ import weakref
 from collections.abc import Hashable
 from typing import Literal, Self, get_args
 
-from graphtrack.checker import hooks
+from graphtrack.checker.eager import EagerWatcher
 from graphtrack.checker.session import Session
 from graphtrack.checker.storage_table import SharedPool
+from graphtrack.compat import launches
+from graphtrack.compat.graph_hooks import graph_hooks
+from graphtrack.compat.locks import new_lock
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.records import Hazard
+from graphtrack.liveness.usage import reserved_nbytes
 from graphtrack.observe import merge, recorder
 from graphtrack.observe.recorder import Recorder
 
@@ -21,6 +25,12 @@ OnHazard = Literal["raise", "warn", "record"]
 # A server captures and drops graphs for days, so what is kept of the past has a limit.
 _MOST_DEAD_GRAPHS = 128
 _MOST_HAZARDS = 1000
+
+_SESSION = Session()
+_WATCHER = EagerWatcher(_SESSION)
+_METHODS = {name: getattr(_SESSION, name) for name in ("begin", "end", "replay", "reset", "resize")}
+_HOOKS = graph_hooks(**_METHODS, thread=_WATCHER.run_thread)
+_joining = new_lock()  # protects the session's list of trackers, and the hooks that go with it
 
 
 class Tracker:
@@ -38,7 +48,6 @@ class Tracker:
         self.own_hazards: list[Hazard] = []
         self.peak_pool_nbytes = 0
         self._mistakes: set[Hashable] = set()
-        self._session: Session | None = None
         # A recorder lives as long as its graph, unless `_recent` holds it or, once the block has ended, `_kept`.
         self._recorders: weakref.WeakKeyDictionary[Recorder, None] = weakref.WeakKeyDictionary()
         self._recent: collections.deque[Recorder] = collections.deque(maxlen=_MOST_DEAD_GRAPHS)
@@ -46,23 +55,29 @@ class Tracker:
         self._pools: list[SharedPool] = []
 
     def __enter__(self) -> Self:
-        if self._session is not None:
+        if self in _SESSION.trackers:
             raise GraphtrackError("This tracker is running already. Call `graphtrack.track()` again to nest another.")
-        self._session = hooks.join(self)
+        with _joining:
+            _SESSION.set_trackers([*_SESSION.trackers, self])
+            _HOOKS.acquire()
+            launches.HOOKS.acquire()
         recorder.subscribers.append(self._note_recorder)
-        hooks.watch_thread()
+        _WATCHER.watch_thread(+1)
         return self
 
     def __exit__(self, *error: object) -> None:
-        if (session := self._session) is None:
+        if self not in _SESSION.trackers:
             return
         try:
             self._audit()
         finally:
-            self._session, self._kept, self._pools = None, list(self._recorders), []
-            hooks.unwatch_thread()
+            self._kept, self._pools = list(self._recorders), []
+            _WATCHER.watch_thread(-1)
             recorder.subscribers.remove(self._note_recorder)
-            hooks.leave(self, session)
+            with _joining:
+                launches.HOOKS.release()
+                _HOOKS.release()
+                _SESSION.set_trackers([other for other in _SESSION.trackers if other is not self])
 
     def liveness(self) -> Liveness:
         """The captures, pools and hazards so far, with who holds each storage now. It works after the block too."""
@@ -77,18 +92,20 @@ class Tracker:
         return liveness
 
     def _audit(self) -> None:
-        if self._session is not None:
+        if self in _SESSION.trackers:
             with contextlib.suppress(RuntimeError):  # after a device fault, when a dump is needed most
-                self._session.audit()
+                _SESSION.audit()
 
     def _note_recorder(self, recorder: Recorder) -> None:
         if recorder not in self._recorders:
             self._recorders[recorder] = None
             self._recent.append(recorder)
 
-    def _note_pool(self, pool: SharedPool) -> None:
+    def _note_graph(self, recorder: Recorder | None, pool: SharedPool) -> None:
+        if recorder is not None:
+            self._note_recorder(recorder)
         self._pools = [*(other for other in self._pools if other.graphs and other is not pool), pool]
-        self.peak_pool_nbytes = max(self.peak_pool_nbytes, sum(each.nbytes for each in self._pools))
+        self.peak_pool_nbytes = max(self.peak_pool_nbytes, sum(reserved_nbytes(each.record) for each in self._pools))
         self._recorders[pool.recorder] = None
 
     def _is_news(self, keys: set[Hashable]) -> bool:
@@ -122,7 +139,7 @@ def install(on_hazard: OnHazard = "raise") -> Tracker:
     """Track until the process ends. A second call returns the same tracker, with the new `on_hazard`."""
     global _installed
     tracker = Tracker(on_hazard)
-    if _installed is None or _installed._session is None:
+    if _installed is None or _installed not in _SESSION.trackers:
         _installed = tracker.__enter__()
         atexit.register(tracker.__exit__)
     _installed.on_hazard = on_hazard

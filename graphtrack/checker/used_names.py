@@ -1,9 +1,10 @@
 """The names in the code that ran during a capture: a cheap guess at which paths it took to its tensors."""
 
+import itertools
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from graphtrack.observe import frames
+from graphtrack.observe import frames, sites
 from graphtrack.observe.bytecode import decode
 from graphtrack.observe.children import Via
 from graphtrack.observe.holders import is_program
@@ -25,11 +26,13 @@ def _attributes_loaded(function: FunctionType) -> list[str]:
     return [each.argument for each in decode(function.__code__) if each.op == "LOAD_ATTR"]
 
 
-class Mentions:
+class UsedNames:
     def __init__(self, innermost: FrameType) -> None:
+        # Our own frames return before the first op, and a later one with the same code could get the same `id`.
+        running = itertools.dropwhile(lambda f: f.f_code.co_filename.startswith(sites.PACKAGE), frames.stack(innermost))
         # Of the frames that were running already, only the instructions since then count.
-        self._began = {(id(frame), id(frame.f_code)): frame.f_lasti for frame in frames.stack(innermost)}
-        self._stretches: dict[int, tuple[CodeType, int, int]] = {}
+        self._began = {(id(frame), id(frame.f_code)): frame.f_lasti for frame in running}
+        self._ranges: dict[int, tuple[CodeType, int, int]] = {}
         self._seen: dict[int, CodeType] = {}
         self._attributes: set[str] = set()
         self._globals: set[str] = set()
@@ -43,8 +46,8 @@ class Mentions:
         while frame is not None:
             code = frame.f_code
             if (start := self._began.get((id(frame), id(code)))) is not None:
-                _, low, high = self._stretches.get(id(code), (code, start, start))
-                self._stretches[id(code)] = code, low if frame.f_lasti >= low else 0, max(high, frame.f_lasti)
+                _, low, high = self._ranges.get(id(code), (code, start, start))
+                self._ranges[id(code)] = code, low if frame.f_lasti >= low else 0, max(high, frame.f_lasti)
                 return
             if id(code) not in self._seen:
                 self._add(frame)
@@ -59,7 +62,7 @@ class Mentions:
             self.scopes[id(frame.f_globals)] = frame.f_globals
 
     def finish(self) -> None:
-        for code, low, high in self._stretches.values():
+        for code, low, high in self._ranges.values():
             for operation, names in ((i.op, _strings(i.argument)) for i in decode(code) if low <= i.offset <= high):
                 if operation == "STORE_NAME":  # a script's loop variable or temporary
                     self.assigned.update(names)

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
@@ -26,6 +26,7 @@ from graphtrack.observe.holders import HolderSearch, Link
 from graphtrack.observe.merge import held_storage
 from graphtrack.observe.recorder import serial
 
+Part = TypeVar("Part")
 Getter = tuple[Callable[[Any, Any], Any], Any]  # a function that takes a parent and a key, and that key
 
 
@@ -75,7 +76,7 @@ class Edge:
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class PathEnd:
     """The last edge of a path, and the bytes that its tensor covered."""
 
     edge: Edge
@@ -128,35 +129,32 @@ def _anchor(links: list[Link]) -> Callable[[], Any] | None:
     return None
 
 
-class Chart:
-    """Turns a walk's links into nodes and edges."""
+class PathGraph:
+    """Turns a search's links into nodes and edges."""
 
-    def __init__(self, walk: HolderSearch) -> None:
-        self._walk = walk
+    def __init__(self, search: HolderSearch) -> None:
+        self._search = search
         self._nodes: dict[int, Node] = {}
         self._unfinished: list[tuple[Node, list[Link]]] = []
 
     def edge(self, link: Link) -> Edge:
         """The edge for `link`, with everything that leads to it."""
-        edge = self._edge(link)
-        self._finish()
-        return edge
+        return self._finish(self._edge(link))
 
     def node(self, link: Link) -> Node:
         """The node for the target of `link`, likewise."""
-        node = self._node(link)
-        self._finish()
-        return node
+        return self._finish(self._node(link))
 
-    def _finish(self) -> None:
+    def _finish(self, part: Part) -> Part:
         while self._unfinished:
             node, links = self._unfinished.pop()
-            node.edges = list(map(self._edge, links))
+            node.edges.extend(map(self._edge, links))
+        return part
 
     def _node(self, link: Link) -> Node:
         identity = id(link.target)
         if identity not in self._nodes:
-            links = [link, *self._walk.detours.get(identity, ())]
+            links = [link, *self._search.detours.get(identity, ())]
             self._nodes[identity] = Node(identity, id(type(link.target)), _anchor(links))
             self._unfinished.append((self._nodes[identity], links))
         return self._nodes[identity]
@@ -170,35 +168,33 @@ class Chart:
         return Edge(node, link.via, link.key, link.label(), _getters(link, parent), fixed, in_module)
 
 
-class Atlas:
-    """The slots that led to each storage."""
+class WeakPaths:
+    """The paths that led to each storage."""
 
-    def __init__(self) -> None:
-        self.slots: dict[int, list[Slot]] = {}
+    def __init__(self, innermost: FrameType) -> None:
+        self.ends: dict[int, list[PathEnd]] = {}
         self._storages: dict[int, weakref.ref[UntypedStorage]] = {}
         self._entered: set[int] = set()
-
-    def add_stack(self, innermost: FrameType) -> None:
-        walk = HolderSearch()
-        walk.add_stack(innermost)
-        self._add(walk)
+        search = HolderSearch()
+        search.add_stack(innermost)
+        self._add(search)
 
     def add_scopes(self, scopes: dict[int, dict[str, Any]]) -> None:
         """Add the globals that the stack did not lead to, such as those of an installed package."""
-        walk = HolderSearch()
+        search = HolderSearch()
         for identity in scopes.keys() - self._entered:
-            walk.add_globals(scopes[identity], f"{scopes[identity].get('__name__', '<module>')}.")
-        self._add(walk)
+            search.add_globals(scopes[identity], f"{scopes[identity].get('__name__', '<module>')}.")
+        self._add(search)
 
-    def storages(self) -> Iterator[UntypedStorage]:
-        return (storage for storage in map(operator.call, self._storages.values()) if storage is not None)
+    def storages(self) -> Iterator[UntypedStorage | None]:
+        return map(operator.call, self._storages.values())
 
-    def _add(self, walk: HolderSearch) -> None:
-        chart = Chart(walk)
+    def _add(self, search: HolderSearch) -> None:
+        graph = PathGraph(search)
         with dispatcher.without_torch_function():
-            for link in walk.run():
+            for link in search.run():
                 if (storage := held_storage(link)) is not None:
                     start, end = byte_range(link.target) if isinstance(link.target, Tensor) else (0, 0)
-                    self.slots.setdefault(serial(storage), []).append(Slot(chart.edge(link), start, end))
+                    self.ends.setdefault(serial(storage), []).append(PathEnd(graph.edge(link), start, end))
                     self._storages[serial(storage)] = weakref.ref(storage)
-        self._entered.update(walk.entered)
+        self._entered.update(search.entered)

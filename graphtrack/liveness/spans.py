@@ -1,4 +1,4 @@
-"""Maps from byte ranges to values, and the ledger of who wrote each byte of a pool last."""
+"""Maps from byte ranges to values, and who wrote each byte of a pool last."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator
@@ -57,7 +57,7 @@ class Spans(Generic[Value]):
             yield start, end, None
 
 
-class Ledger(Generic[Value]):
+class WriteHistory(Generic[Value]):
     """A pile of layers, one for each writer. Writing again only moves a layer to the top, whatever its size."""
 
     __slots__ = ("_layers",)
@@ -75,6 +75,9 @@ class Ledger(Generic[Value]):
                 for span in layers.pop(key):
                     flat.paint(*span)
             self._layers = {object(): flat, **layers}
+
+    def clear(self) -> None:
+        self._layers = {}
 
     def state(self) -> tuple[Hashable, ...]:
         """Equal states give equal answers."""

@@ -340,6 +340,20 @@ def an_out_argument_grows(bug):
     return y
 
 
+@hazard("moved", "state.scratch", "resize_")
+def a_workspace_grows_during_the_capture(bug):
+    state = types.SimpleNamespace(scratch=full(2))
+
+    def step():
+        y = state.scratch + 1
+        state.scratch.resize_(64 * N if bug else N).fill_(3)
+        return y
+
+    graph, y = graphed(step)
+    graph.replay()
+    return y
+
+
 @hazard("moved", "logits")
 def an_output_is_resized(bug):
     x = full(1)

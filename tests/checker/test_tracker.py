@@ -4,6 +4,7 @@ import sys
 import threading
 import tracemalloc
 import types
+import warnings
 import weakref
 
 import pytest
@@ -223,7 +224,7 @@ def test_memory_for_tracking_does_not_grow_with_replays():
             early, late = serve(100), serve(600)
         finally:
             tracemalloc.stop()
-    # Keeping as much as one pointer pair for each call would pass this. The ledger's own size swings by less.
+    # Keeping as much as one pointer pair for each call would pass this. The write history swings by less.
     assert late - early < 600 * 4 * 16
     assert len(tracker.hazards) == 1
 
@@ -264,3 +265,36 @@ def test_work_on_another_device_is_not_captured():
     here, there = torch.ones(4, device="cuda:0"), torch.ones(4, device="cuda:1")
     with graphtrack.track(), pytest.raises(graphtrack.HazardError, match=r"not_captured.*`there`"):
         graphed(lambda: (here + 1, there.add_(1)), capture_error_mode="relaxed")
+
+
+@cuda
+def test_other_threads_go_on_while_a_warning_is_shown():
+    finished = []
+
+    def show(*_):
+        thread = threading.Thread(target=lambda: finished.append(y + 1))
+        thread.start()
+        thread.join(timeout=5)
+        finished.append("shown")
+
+    with graphtrack.track("warn"):
+        graph, y, _layer = rebound_graph()
+        with warnings.catch_warnings(action="always"):
+            warnings.showwarning = show
+            graph.replay()
+    assert [type(each) for each in finished] == [torch.Tensor, str]
+
+
+@cuda
+def test_work_outside_a_capture_is_one_hazard_whether_it_shows_before_the_op_or_after():
+    x, out, side = torch.ones(4, device="cuda"), torch.empty(0, device="cuda"), torch.cuda.Stream()
+
+    def step():
+        with torch.cuda.stream(side):
+            x.neg()
+            torch.ones(4, out=out)
+        return x + 1
+
+    with graphtrack.track("record") as tracker:
+        graphed(step, capture_error_mode="relaxed")
+    assert [hazard.kind for hazard in tracker.hazards] == ["not_captured"] * 2

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from graphtrack.liveness.spans import Ledger, Spans
+from graphtrack.liveness.spans import Spans, WriteHistory
 
 SIZE = 40
 
@@ -37,16 +37,16 @@ def test_spans_agree_with_a_list_of_cells_and_join_equal_neighbours(seed):
 
 
 @pytest.mark.parametrize("writers", [3, 200])
-def test_the_ledger_gives_each_bytes_last_writer_in_bounded_space(writers):
-    rng, ledger, cells = random.Random(writers), Ledger(), [None] * SIZE
+def test_the_history_gives_each_bytes_last_writer_in_bounded_space(writers):
+    rng, history, cells = random.Random(writers), WriteHistory(), [None] * SIZE
     layers = [Spans() for _ in range(writers)]
     for writer, layer in enumerate(layers):
         for start in rng.sample(range(SIZE - 2), 2):
             layer.paint(start, start + rng.randint(1, 2), writer)
     for _ in range(600):
         writer = rng.randrange(writers)
-        ledger.write(writer, layers[writer])
+        history.write(writer, layers[writer])
         cells = [old if new is None else new for old, new in zip(cells, spread(layers[writer]), strict=True)]
         start, end = random_range(rng)
-        assert spread(ledger.last_writers(start, end), start, end) == cells[start:end]
-        assert len(ledger.state()) <= 64
+        assert spread(history.last_writers(start, end), start, end) == cells[start:end]
+        assert len(history.state()) <= 64
