@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from graphtrack.compile import compiled
     from graphtrack.liveness import Liveness, load
     from graphtrack.memory import DataPtr, TensorMeta, copy_many, empty_strided, from_blob, get_allocator, set_allocator
-    from graphtrack.replay import capture
+    from graphtrack.replay import capture, eager
 
 __all__ = [
     "DataPtr",
@@ -23,6 +23,7 @@ __all__ = [
     "capture",
     "compiled",
     "copy_many",
+    "eager",
     "empty_strided",
     "from_blob",
     "get_allocator",
@@ -37,7 +38,7 @@ _PACKAGES = {
     "compile": ("compiled",),
     "liveness": ("Liveness", "load"),
     "memory": ("DataPtr", "TensorMeta", "copy_many", "empty_strided", "from_blob", "get_allocator", "set_allocator"),
-    "replay": ("capture",),
+    "replay": ("capture", "eager"),
     "checker": ("install", "track"),
 }
 

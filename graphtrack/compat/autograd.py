@@ -13,6 +13,10 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_hooked(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and (tensor.retains_grad or bool(tensor._backward_hooks))
 

@@ -1,6 +1,8 @@
 """Where torch keeps the Python state of modules, optimizers and tensors."""
 
+import os
 import sys
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -8,6 +10,9 @@ import torch
 from graphtrack.compat.references import MODULE_TABLES
 
 CustomOp: type = torch._library.custom_ops.CustomOpDef
+call_with_hooks: FunctionType = vars(torch.nn.Module)["_call_impl"]
+CALLEES_OF_A_CALL = ("forward_call", "hook")  # its variables
+_MODULE: Any = sys.modules[torch.nn.Module.__module__]
 BOOKKEEPING = frozenset(
     {*MODULE_TABLES, "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 )
@@ -40,6 +45,31 @@ def global_hooks() -> dict[str, dict[int, Any]]:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return any(vars(module)[name] for name in BOOKKEEPING if name.endswith("_hooks"))
+
+
+def is_compiled(module: Any) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def only_calls_forward(module: Any) -> bool:
+    return not (
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        or _MODULE._global_forward_hooks or _MODULE._global_forward_pre_hooks or _MODULE._global_backward_hooks
+        or _MODULE._global_backward_pre_hooks or module._compiled_call_impl is not None
+    )  # fmt: skip
+
+
+def is_call_machinery(code: CodeType) -> bool:
+    """Whether it lies between `module(x)` and the module's forward or its hooks."""
+    is_own = code.co_filename == call_with_hooks.__code__.co_filename
+    return is_own and code.co_name in ("_wrapped_call_impl", "_call_impl", "inner")
+
+
+def only_passes_calls_on(code: CodeType) -> bool:
+    """Whether it is a layer's, or a decorator's such as `torch.no_grad()`."""
+    is_decorator = code.co_filename == torch.utils._contextlib.__file__ or code.co_name == "decorate_autocast"
+    is_decorator = is_decorator or code.co_qualname.startswith("ContextDecorator.")
+    return is_decorator or os.path.dirname(code.co_filename) == os.path.dirname(call_with_hooks.__code__.co_filename)
 
 
 def is_builtin_layer(cls: type) -> bool:

@@ -26,7 +26,8 @@ def _folders(*packages: str) -> tuple[str, ...]:
     return tuple(folder + os.sep for spec in specs for folder in spec.submodule_search_locations or ())
 
 
-_LIBRARIES = (PACKAGE, *_folders("torch", "triton", "numpy", "graphtrack.triton_kernels"))
+_TORCH = _folders("torch")
+_LIBRARIES = (PACKAGE, *_TORCH, *_folders("triton", "numpy", "graphtrack.triton_kernels"))
 _handwritten_libraries: set[str] = set()  # most frames above an op are in these files, and are passed with one lookup
 # By a code object's `id` and an offset in it, until it dies. A frame finds its line number by a linear search.
 _instructions: dict[tuple[int, int], tuple[Site, object]] = {}
@@ -37,6 +38,10 @@ _REMEMBERED = 65536
 def is_generated(filename: str) -> bool:
     """Whether Inductor wrote the file."""
     return _GENERATED.search(filename) is not None
+
+
+def is_torch(filename: str) -> bool:
+    return filename.startswith(_TORCH)
 
 
 def is_installed(filename: str) -> bool:
@@ -54,19 +59,19 @@ def is_library(filename: str) -> bool:
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _site(file: str, line: int, function: str) -> Site:
+def site_at(file: str, line: int, function: str) -> Site:
     return Site(file, line, function, linecache.getline(file, line).strip())
 
 
 def site_of(frame: FrameType) -> Site:
     code = frame.f_code
-    return _site(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
+    return site_at(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
 
 
 def _traced_site(frame: FrameType) -> Site | None:
     for file, line, function, text in traced_lines(frame):
         if not is_library(file):
-            site = _site(file, line, function)
+            site = site_at(file, line, function)
             # Inductor's cache may have kept the trace of an equal graph, or of the file before an edit.
             return site if site.text == text else None
     return None
@@ -82,7 +87,7 @@ def site_above(frame: FrameType | None) -> Site | None:
             if not is_library(filename):
                 if len(_instructions) >= _REMEMBERED:
                     _instructions.clear()
-                site = _site(filename, frame.f_lineno or 0, code.co_name)
+                site = site_at(filename, frame.f_lineno or 0, code.co_name)
                 _instructions[key] = site, weakref.ref(code, functools.partial(_instructions.pop, key))
                 return site
             if is_generated(filename):

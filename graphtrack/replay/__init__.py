@@ -6,11 +6,12 @@ from typing import Any, overload
 import torch
 
 from graphtrack.errors import GraphtrackError
+from graphtrack.replay.eager_mark import eager
 from graphtrack.replay.modules import wrap_module
 from graphtrack.replay.options import parse_options
 from graphtrack.replay.wrapper import Graphed, rewrap
 
-__all__ = ["capture"]
+__all__ = ["capture", "eager"]
 
 
 @overload
@@ -22,8 +23,9 @@ def capture(**options: Any) -> Callable[[Callable[..., Any]], Graphed]: ...
 def capture(*given: Any, **options: Any) -> Any:
     """Replay a function, a method or a module from graphs, with the results and effects of an eager call.
 
-    Options: `warmup`, `strict`, `shared`, `buckets`, `max_graphs` and `dump`; see docs/capture.md.
-    Raises `GraphtrackError` for a bad option. What cannot be graphed runs eagerly, with one `GraphtrackWarning`.
+    Options: `warmup`, `strict`, `split`, `shared`, `buckets`, `max_graphs` and `dump`; see docs/capture.md.
+    Raises `GraphtrackError` for a bad option. What no graph can hold runs for real, and the rest is graphed around
+    it. If that leaves most of a call eager, there is one `GraphtrackWarning`.
 
     >>> double = capture(lambda x: x * 2)
     >>> [double(torch.tensor([n])).item() for n in range(3)], double.stats.replays

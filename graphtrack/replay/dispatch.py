@@ -7,12 +7,11 @@ import re
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from graphtrack.compat.locks import new_lock
-from graphtrack.errors import GraphtrackError, GraphtrackWarning, UncapturableError
+from graphtrack.errors import GraphtrackError, UncapturableError
 from graphtrack.liveness import Liveness, dataflow
 from graphtrack.liveness.text import printable
 from graphtrack.memory import deferred
@@ -32,7 +31,7 @@ from graphtrack.replay.pipeline import capture_graph, refusal
 from graphtrack.replay.recapture_policy import WarmState
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.trace import Job
-from graphtrack.replay.record.warmup import note_uses, warm_up
+from graphtrack.replay.record.warmup import Warmup, note_uses, warm_up
 from graphtrack.replay.runtime import locking
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.snapshot import Snapshot, Subject
@@ -57,18 +56,46 @@ class _RealCall(NamedTuple):
     run: Callable[..., Any]
 
 
+class Cutter(Protocol):
+    """Splitting, as a dispatcher sees it. A function that one of these returns is called in the subject's place."""
+
+    def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        """For a call that no graph fits."""
+
+    def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
+        """For a call that would run eagerly, with a warning."""
+
+    def warmed_up(self, warmup: Warmup) -> None: ...
+
+
+class Turns:
+    """What a wrapper shares with its parts, whose captures put stand-ins in the same state."""
+
+    def __init__(self) -> None:
+        self.lock = new_lock()
+        self.real_calls: dict[int, int] = {}  # the thread of each one under way, by the `id` of its `kwargs`
+
+    def are_others_running(self) -> bool:
+        """After a fork they are gone, and one that waits for its next part stays put while the lock is held."""
+        threads = set(self.real_calls.values()) - {threading.get_ident()}
+        frames = sys._current_frames() if threads else {}
+        return any(thread in frames and frames[thread].f_code is not locking.wait_for.__code__ for thread in threads)
+
+
 class Dispatcher:
     """`lock` is for all of its state and its graphs'. It is held over a replay and a capture, but no real call."""
 
-    def __init__(self, subject: Subject, options: Options, wrap_backward: Callable[[Subject], Any]) -> None:
-        self.subject, self.options, self.lock = subject, options, new_lock()
-        self.history = History(subject.name)
+    def __init__(
+        self, subject: Subject, options: Options, wrap_backward: Callable[[Subject], Any], history: History,
+        turns: Turns, cutter: Cutter | None, parts: Callable[[], list["Dispatcher"]],
+    ) -> None:  # fmt: skip
+        self.subject, self.options, self.lock, self.history = subject, options, turns.lock, history
+        self._turns, self._real_calls, self._cutter, self._parts = turns, turns.real_calls, cutter, parts
         self.cache = GraphCache(subject, options.max_graphs)
         self.last = CachedGraph()
         self._wrap_backward = wrap_backward
-        self._hints = Hints(subject, options.shared)
+        self._hints = Hints(subject, options.shared, cutter is not None and not options.strict)
         self._warmed: Recorder | None = None
-        self._real_calls: dict[int, int] = {}  # the thread of each one under way, by the `id` of its `kwargs`
         self._token = object()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -76,12 +103,13 @@ class Dispatcher:
             self.cache.clear()
 
     def reset(self) -> None:
-        self._hints, self._warmed = Hints(self.subject, self.options.shared), None
+        self._hints, self._warmed = Hints(self.subject, self.options.shared, self._hints.can_split), None
         self.cache.clear()
 
     def liveness(self) -> Liveness:
         recorders = [self._warmed] if self._warmed else []
-        recorders += [recorder for graph in self.cache.graphs() for recorder in graph.recorders()]
+        graphs = [graph for each in (self, *self._parts()) for graph in each.cache.graphs()]
+        recorders += [recorder for graph in graphs for recorder in graph.recorders()]
         return merge.liveness(recorders, {self.subject.name: self.subject.function})
 
     # One call.
@@ -116,22 +144,28 @@ class Dispatcher:
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], insist: bool) -> Any:
         deferred.flush()
+        cutter, has_graphs = self._cutter, bool(self.cache.graphs())
+        if cutter is not None and not has_graphs and (instead := cutter.divert(args, kwargs)):
+            return self._diverted(instead)
         padding = self._padding(args, kwargs)
         graphs, policy = candidates = self.cache.find(signature.signature(args, kwargs, padding))
-        if self.cache.new_signatures > _NEW_SIGNATURES:
-            cause = f"more than {_NEW_SIGNATURES} calls in a row had new shapes or modes"
-            return self._eagerly(Obstacle(cause, "Pad them to a few sizes, with `buckets=`."))
         for graph in itertools.chain(graphs, (graph for graph in graphs if graph.swap(args, kwargs) is True)):
             if (result := graph.run(args, kwargs)) is not MISS:
                 self.cache.touch(candidates, graph)
                 return self._replayed(graph, result) if graph.obstacle is None else self._eagerly(graph.obstacle)
+        if cutter is not None and has_graphs and not insist and (instead := cutter.divert(args, kwargs)):
+            return self._diverted(instead)
+        if self.cache.new_signatures > _NEW_SIGNATURES:
+            cause = f"more than {_NEW_SIGNATURES} calls in a row had new shapes or modes"
+            remedy = "Pad them to a few sizes, with `buckets=`."
+            return self._eagerly(Obstacle(cause, remedy, is_general=self.subject.is_part))
         if ended := [graph.ended for graph in graphs if graph.ended is not None]:
             policy.cause, graphs[:] = ended[0], [graph for graph in graphs if graph.ended is None]
         if not insist and policy.is_backing_off(args, kwargs) and policy.backoff is not None:
             return self._eagerly(policy.backoff.obstacle, once="budget")
         seen = padding.pad(args, kwargs) if padding else (args, kwargs)
         with interrupts.Held():
-            is_alone = not self._other_threads()
+            is_alone = not self._turns.are_others_running()
             return self._miss(_Miss(args, kwargs, padding, candidates, self._hints.snapshot(*seen)), insist, is_alone)
 
     def _miss(self, miss: _Miss, insist: bool, is_alone: bool) -> Any:
@@ -152,12 +186,10 @@ class Dispatcher:
         if state.sightings < policy.patience and not insist and state.graph is None:
             state.sightings += 1
             cause = f"its captures are seldom used again ({policy.cause})"
-            return self._eagerly(Obstacle(cause, _SELDOM), once="budget")
-        if (
-            not is_alone
-        ):  # a capture would put its stand-ins in the way of those calls, and take their stores for its own
+            return self._eagerly(Obstacle(cause, _SELDOM, is_general=True), once="budget")
+        if not is_alone:  # a capture would put its stand-ins in those calls' way, and take their stores for its own
             deadline = time.monotonic() + locking.PATIENCE_SECONDS
-            while self._other_threads():
+            while self._turns.are_others_running():
                 if time.monotonic() > deadline:
                     return self._eagerly("since another thread's eager call was still under way")
                 time.sleep(0.001)
@@ -212,14 +244,25 @@ class Dispatcher:
 
     def _eagerly(self, why: str | Obstacle, *, once: str | None = None) -> _RealCall:
         if isinstance(why, Obstacle):
+            if self._cutter is not None and (instead := self._cutter.refused(why)):
+                return self._diverted(instead)
             if self.options.strict:
                 self._dump()
                 raise UncapturableError(why.describe(f"`{self.subject.name}` cannot be graphed"))
             if self.history.is_news(once or re.sub(r" \(.*", "", why.cause)):
                 self._dump()
-                _warn(why.describe(f"`{self.subject.name}` runs eagerly"), why)
+                why.warn(why.describe(f"`{self.subject.name}` runs eagerly"))
         self.history.ran_eagerly(why)
         return _RealCall(lambda args, kwargs: self.subject.function(*args, **kwargs))
+
+    def _diverted(self, instead: Callable[..., Any]) -> _RealCall:
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            captures, result = self.history.captures, instead(*args, **kwargs)
+            if self.history.captures != captures:
+                self._dump()
+            return result
+
+        return _RealCall(run)
 
     def _warming_up(self, miss: _Miss, state: WarmState | None, why: str) -> _RealCall:
         self.history.ran_eagerly(why)
@@ -241,14 +284,11 @@ class Dispatcher:
                     policy = miss.candidates.policy
                     policy.note_warmup(WarmState(warmup), met, before, after, hints, miss.padding, recorder.is_born)
                 self._warmed = recorder
+                if self._cutter is not None:
+                    self._cutter.warmed_up(warmup)
         return result
 
     # Bookkeeping.
-
-    def _other_threads(self) -> set[int]:
-        """Those that are in a real call. After a fork they are gone."""
-        threads = set(self._real_calls.values()) - {threading.get_ident()}
-        return threads and threads & set(sys._current_frames())
 
     def _afresh(self, miss: _Miss) -> _Miss:
         return miss._replace(snapshot=self._hints.snapshot(miss.snapshot.args.value, miss.snapshot.kwargs.value))
@@ -267,7 +307,7 @@ class Dispatcher:
             self.liveness().save(self.options.dump / f"{name}-{os.getpid()}-{next_id()}.json")
         except GraphtrackError as error:
             if self.history.is_news("dump"):
-                _warn(printable(f"`{self.subject.name}` could not write its dump: {error}"), Obstacle("", ""))
+                Obstacle("", "").warn(printable(f"`{self.subject.name}` could not write its dump: {error}"))
 
 
 def _unpadded(result: Any, miss: _Miss, padding: Padding, recorder: Recorder) -> Any:
@@ -279,11 +319,3 @@ def _unpadded(result: Any, miss: _Miss, padding: Padding, recorder: Recorder) ->
             real.copy_(copy.narrow(padding.buckets.dim, 0, padding.rows))
     own = {serial(copy.untyped_storage()) for copy in copies}
     return padding.cut(result, lambda t: recorder.is_born(s := t.untyped_storage()) or serial(s) in own)
-
-
-def _warn(message: str, obstacle: Obstacle) -> None:
-    site = obstacle.site
-    if site is None:
-        warnings.warn(message, GraphtrackWarning, stacklevel=2)
-    else:
-        warnings.warn_explicit(message, GraphtrackWarning, site.file, site.line)

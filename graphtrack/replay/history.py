@@ -15,26 +15,32 @@ _REMEMBERED = 100
 
 @dataclass(frozen=True)
 class Stats(GainsFields):
-    """Counted in calls: `calls == eager_calls + replays`, and `captures` of those replays captured first."""
+    """Counted in calls: `calls == eager_calls + replays`, and `captures` of those replays captured first.
+
+    `split_calls` of the replays also ran some of the function for real.
+    """
 
     calls: int
     eager_calls: int
     replays: int
     captures: int
+    split_calls: int = 0
 
 
 class History:
     def __init__(self, name: str) -> None:
-        self.replays = 0
+        self.replays = self.captures = 0
         self._name, self._thread = name, threading.local()
-        self._eager_calls = self._captures = 0
+        self._eager_calls = self._split_calls = 0
         self._causes: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self._eager: collections.Counter[str] = collections.Counter()
         self._reported: set[str] = set()
 
     @property
     def stats(self) -> Stats:
-        return Stats(self._eager_calls + self.replays, self._eager_calls, self.replays, self._captures)
+        return Stats(
+            self._eager_calls + self.replays, self._eager_calls, self.replays, self.captures, self._split_calls
+        )
 
     def ran_eagerly(self, why: str | Obstacle) -> None:
         self._eager_calls += 1
@@ -45,14 +51,20 @@ class History:
         self.replays += 1
         self._thread.replays = self.replays_on_this_thread + 1
 
+    def replayed_in_parts(self, *, captured: bool) -> None:
+        if captured:
+            self.captured("a part was warm")
+        self._split_calls += 1
+        self.replayed()
+
     @property
     def replays_on_this_thread(self) -> int:
         """Of those that were counted by `replayed`, which the quickest way through a call skips."""
         return getattr(self._thread, "replays", 0)
 
     def captured(self, cause: str) -> None:
-        self._captures += 1
-        self._causes.append(printable(f"capture {self._captures}, at call {self.stats.calls + 1}: {cause}"))
+        self.captures += 1
+        self._causes.append(printable(f"capture {self.captures}, at call {self.stats.calls + 1}: {cause}"))
 
     def is_news(self, topic: str) -> bool:
         """Whether this is the first that the user hears of `topic`."""
@@ -61,7 +73,7 @@ class History:
         self._reported.add(topic)
         return True
 
-    def explain(self, graphs: list[CachedGraph], last: CachedGraph) -> str:
+    def explain(self, graphs: list[CachedGraph], last: CachedGraph, parts: list[str]) -> str:
         stats, plans = self.stats, [(plan, graph) for graph in graphs if (plan := graph.plan) is not None]
         lines = [
             printable(f"`{self._name}`: {plural(stats.calls, 'call')}, {stats.replays:,} replayed ")
@@ -72,6 +84,7 @@ class History:
             "The last replay's plan:": [
                 line for plan, graph in plans if graph is last for line in wording.describe(plan)
             ],
+            f"Parts, in {plural(stats.split_calls, 'split call')}:": parts,
             "Captures:": list(self._causes),
             "Eager calls:": [f"{count} {why}" for why, count in self._eager.items()],
         }

@@ -20,6 +20,7 @@ class Options(GainsFields):
     buckets: Buckets | None = None
     max_graphs: int = 64
     dump: Path | None = None
+    split: bool = True
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
@@ -33,8 +34,9 @@ def parse_options(given: Mapping[str, Any], *, also: tuple[str, ...] = ()) -> Op
     for name, least in (("warmup", 0), ("max_graphs", 1)):
         if type(value := values.get(name, least)) is not int or value < least:
             raise GraphtrackError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-    if not isinstance(values.get("strict", False), bool):
-        raise GraphtrackError(f"`strict` must be True or False, not {values['strict']!r}.")
+    for name in ("strict", "split"):
+        if not isinstance(values.get(name, False), bool):
+            raise GraphtrackError(f"`{name}` must be True or False, not {values[name]!r}.")
     shared = [values["shared"]] if isinstance(values.get("shared"), str) else values.get("shared", ())
     if not isinstance(shared, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in shared):
         raise GraphtrackError(f"`shared` must list the names of arguments, not {shared!r}.")

@@ -20,10 +20,13 @@ from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot, is_value
 from graphtrack.replay.state.snapshot import Snapshot
 
+IN_A_TENSOR = "Hold the value in a tensor on the device and update that in place (an optimizer takes a tensor `lr`)."
 _REMEMBERED = 256  # states, or values of one slot
 _FREE_WASTE = 3  # captures that may go unused before more evidence is asked for
 _ATTEMPTS = 3  # captures that may fail in a row, if each teaches something
 _CHANGES = 4  # of one slot, with no graph paying off in between
+_PAID_OFF = 256  # replays
+_PART_CHANGES = 2  # in a part, where giving up costs only the statements that read the slot
 
 
 @dataclass(slots=True)
@@ -71,6 +74,7 @@ class RecapturePolicy:
     last_failure: str = ""
     backoff: Backoff | None = None
     _credited: CachedGraph | None = None
+    _floats: set[str] = field(default_factory=set)  # paths
 
     @property
     def patience(self) -> int:
@@ -93,7 +97,9 @@ class RecapturePolicy:
         """Note a call that no graph fits. Returns its state, if that has been met before."""
         if self.recent and self.recent[-1] is not self._credited and self.recent[-1].replays >= 3:
             self._credited = self.recent[-1]
-            self.changes.clear()
+            # A float that has a new value every few calls is no reason to capture, if the call can be split instead.
+            kept = self._floats if hints.can_split and self._credited.replays < _PAID_OFF else set()
+            self.changes = collections.Counter({path: self.changes[path] for path in kept})
             self.backoff = None
         old, digests = self.last_fingerprint, fingerprint.fingerprint_of(snapshot, hints, padding)
         changed = fingerprint.changed_paths(old, digests)
@@ -158,6 +164,7 @@ class RecapturePolicy:
         """Count a change of one slot. Returns whether the slot should be staged, or known by content, from now on."""
         path = slot.path
         self.changes[path] += 1
+        self._floats |= {path} if isinstance(slot.value, float) else set()
         old = self.last_tensors.get(path, old) if new.kind is Kind.TENSOR else old
         can_loosen = path not in hints.loose and path not in hints.pinned and slot.argument not in hints.shared
         if old[:2] == new[:2] and can_loosen:
@@ -166,7 +173,11 @@ class RecapturePolicy:
                 return self.changes[path] >= _CHANGES  # a few adapters in turn are better served by a graph each
             is_cheap = slot.kind is Kind.TENSOR and slot.argument and path not in hints.written
             return self.changes[path] >= (1 if is_cheap or slot.key == "grad" else 2)
-        if self.changes[path] >= self.counters.get(path, _CHANGES) and self.backoff is None:
+        is_new_number = hints.subject.is_part and new.kind is not Kind.IDENTITY and not isinstance(slot.value, bool)
+        if (
+            self.changes[path] >= self.counters.get(path, _PART_CHANGES if is_new_number else _CHANGES)
+            and self.backoff is None
+        ):
             self.backoff = Backoff(
                 self._obstacle(slot, old, new), guarded("read", (), Lookup(_token, (Lookups(snapshot)[slot],)))
             )
@@ -176,17 +187,16 @@ class RecapturePolicy:
     def _obstacle(self, slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest) -> Obstacle:
         change = fingerprint.describe_change(slot.path, old, new)
         if slot.path in self.counters:
-            return Obstacle(f"it counts in Python ({change})", "Keep the count in a tensor, or outside the function.")
+            remedy = "Keep the count in a tensor, or outside the function."
+            return Obstacle(f"it counts in Python ({change})", remedy, path=slot.path)
         remedy = "Keep it the same from call to call."
         if new.kind is Kind.VALUE:
-            remedy = (
-                "Hold the value in a tensor on the device and update that in place (an optimizer takes a tensor `lr`)."
-            )
+            remedy = IN_A_TENSOR
         elif new.kind is Kind.ARRAY:
             remedy = "Convert it with `torch.as_tensor` first, and compute on the tensor."
         elif new.kind is Kind.TENSOR:
             remedy = "Keep its shape and address fixed (a static cache), and its values on the device."
-        return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy)
+        return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy, path=slot.path)
 
 
 def _key(digests: Fingerprint) -> int:

@@ -31,6 +31,10 @@ def signature(args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding | 
     return tuple([getter() for getter in modes.ALL.values()]), tuple(items)
 
 
+def layout_key(value: Any) -> Hashable:
+    return _key(value, _DEPTH)  # type: ignore[no-any-return]
+
+
 def _key(value: Any, depth: int) -> Any:
     if isinstance(value, Tensor):
         try:

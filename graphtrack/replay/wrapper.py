@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -20,12 +21,14 @@ from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
 from graphtrack.replay.cached_graph import Meta
-from graphtrack.replay.dispatch import Dispatcher
+from graphtrack.replay.dispatch import Cutter, Dispatcher, Turns
 from graphtrack.replay.guards.conditions import MISS
-from graphtrack.replay.history import Stats
+from graphtrack.replay.history import History, Stats
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
 from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, Stalled, holding, wait_for
+from graphtrack.replay.split.parts import Context
+from graphtrack.replay.split.splitter import Splitter
 from graphtrack.replay.state.snapshot import Subject, Transparent
 from graphtrack.replay.state.walk import OWN_WRAPPERS
 
@@ -58,13 +61,19 @@ def subject_of(function: Callable[..., Any], options: Options, *, is_method: boo
 class Graphed(Transparent):
     """A function whose calls are replayed from graphs."""
 
-    def __init__(self, subject: Subject, options: Options) -> None:
+    def __init__(self, subject: Subject, options: Options, part_of: tuple[Turns, Cutter] | None = None) -> None:
         if not isinstance(subject.function, torch.nn.Module):
             functools.update_wrapper(self, subject.function, updated=())
         self.__wrapped__ = subject.function
         self.options = options
-        self._dispatcher = Dispatcher(subject, options, functools.partial(_wrap_backward, options.strict))
-        self._history, self._lock = self._dispatcher.history, self._dispatcher.lock
+        self._history, (turns, cutter), self._splitter = History(subject.name), part_of or (Turns(), None), None
+        if options.split and subject.has_state and cutter is None:
+            context = Context(functools.partial(_wrap_part, options, turns), options.strict)
+            cutter = self._splitter = Splitter(subject, self._history, context)
+        self._lock, self._dispatcher = turns.lock, Dispatcher(
+            subject, options, functools.partial(_wrap_backward, options.strict), self._history, turns, cutter,
+            self._splitter.dispatchers if self._splitter else list,
+        )  # fmt: skip
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -116,7 +125,9 @@ class Graphed(Transparent):
             if (checkpoint := autograd.checkpoint_of(hooks[0])) is not None:
                 return self._call_checkpointed(args, kwargs, *checkpoint)
             cause = "saved-tensor hooks are active, and a graph keeps what it saves in its pool"
-            return self._dispatcher.call(args, kwargs, eager=Obstacle(cause, "Call it outside the hooks."))
+            return self._dispatcher.call(
+                args, kwargs, eager=Obstacle(cause, "Call it outside the hooks.", is_general=True)
+            )
 
     def _call_checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any], region: Any, recomputing: bool) -> Any:
         replayed = _checkpointed.setdefault(region, [])
@@ -150,12 +161,15 @@ class Graphed(Transparent):
     def explain(self) -> str:
         """In words: the graphs, why each capture happened, and why any call ran eagerly."""
         with holding(self._lock, LONG_PATIENCE_SECONDS):
-            return self._history.explain(self._dispatcher.cache.graphs(), self._dispatcher.last)
+            parts = self._splitter.explain() if self._splitter else []
+            return self._history.explain(self._dispatcher.cache.graphs(), self._dispatcher.last, parts)
 
     def reset(self) -> None:
         """Drop the graphs and give their memory back. `stats` goes on counting."""
         with holding(self._lock, LONG_PATIENCE_SECONDS):
             self._dispatcher.reset()
+            if self._splitter is not None:
+                self._splitter.reset()
 
     # Transparency.
 
@@ -209,4 +223,9 @@ def _lookup(module: Any, name: str) -> Any:
 
 
 def _wrap_backward(strict: bool, subject: Subject) -> Graphed:
-    return Graphed(subject, Options(strict=strict, max_graphs=8))
+    return Graphed(subject, Options(strict=strict, max_graphs=8, split=False))
+
+
+def _wrap_part(options: Options, turns: Turns, subject: Subject, cutter: Cutter) -> tuple[Graphed, Dispatcher]:
+    wrapper = Graphed(subject, dataclasses.replace(options, buckets=None, dump=None), (turns, cutter))
+    return wrapper, wrapper._dispatcher

@@ -23,7 +23,7 @@ from graphtrack.observe.sites import thread_site
 from graphtrack.observe.source import Variable
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.saving import Recycling, Saved, saving_into
-from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.literals import watching_lists
@@ -67,19 +67,21 @@ def _check_device(warmup: Warmup) -> None:
     if device.type == "cuda" and (allocator := torch.cuda.get_allocator_backend()) != "native":
         cause = f"torch's CUDA allocator is `{allocator}`, which does not show what is in a graph's pool"
         remedy = "Use the native one: take `backend:` out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF."
-        raise Obstacle(cause, remedy if allocator == "cudaMallocAsync" else "Use the native one.")
+        raise Obstacle(cause, remedy if allocator == "cudaMallocAsync" else "Use the native one.", is_general=True)
     if warmup.rnn_dropout and cudnn.dropout_state(device) is None:
         cause = "the generator was seeded since its last call, and cuDNN seeds an RNN's dropout on the host"
-        raise Obstacle(cause, "Seed it once, before the first call.", retry=True)
+        raise Obstacle(cause, "Seed it once, before the first call.", retry=True, is_general=True)
 
 
 def _check_names(hints: Hints, snapshot: Snapshot) -> None:
     """Some facts about a tensor are read with no op and no call, and are not the same for a stand-in."""
     own, tensors = hints.names.own, snapshot.of_kind(Kind.TENSOR)
     if "_version" in own:
-        raise Obstacle("it reads a tensor's `_version`", "Rebuild what depends on it outside the function.")
+        raise Obstacle(
+            "it reads a tensor's `_version`", "Rebuild what depends on it outside the function.", path="_version"
+        )
     if "default_rng" in own:
-        raise Obstacle("it makes a numpy random generator", "Draw outside and pass the value in, or use torch's.")
+        raise Obstacle("it makes a numpy random generator", DRAW_OUTSIDE, path="default_rng")
     if own & {"is_leaf", "grad_fn"} and (inner := next((s for s in tensors if not s.value.is_leaf), None)):
         raise Obstacle(f"it may ask whether `{inner.path}` is a leaf", "Ask that outside the function.")
     keys = {id(key) for slot in snapshot.of_kind(Kind.DICT) if slot.keys is None for key in slot.value}
@@ -123,7 +125,7 @@ class _Capturer:
         self.stand_ins = StandIns(buffers, self.pool, snapshot, hints, self.recorder, leaves=warmup.differentiable)
         self.resizes = resizing.Resizes(self.recorder, self.stand_ins.name_of)
         events = {id(slot.value) for slot in snapshot.slots if issubclass(type(slot.value), torch.Event)}
-        profile = Profile(hints.names, capturing=True, host=not self.cuda, events=events, on_resize=self.resizes.note)
+        profile = Profile(hints, capturing=True, host=not self.cuda, events=events, on_resize=self.resizes.note)
         self.observer = CaptureObserver(
             self.recorder, profile, self.stand_ins, self.resizes, self.cuda,
             name=name, tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
@@ -160,7 +162,7 @@ class _Capturer:
                 observer,
                 observer.profile,
             ):
-                self.result = rules.call_captured(hints.subject.function, args, kwargs)
+                self.result = hints.subject.call(args, kwargs)
                 self._cpu_ticks = None
         except Obstacle as error:
             raised = error.bare()
@@ -176,7 +178,7 @@ class _Capturer:
                 np.random.set_state(numpy_state)
             observer.teach(hints, self.job.warmup.device)
         if drew:
-            raise Obstacle("it draws from `np.random`", "Draw outside and pass the value in, or use torch's.")
+            raise Obstacle("it draws from `np.random`", DRAW_OUTSIDE, path="random")
         swallowed = observer.obstacle or self.stand_ins.obstacle or observer.profile.obstacle
         if (obstacle := swallowed or raised or resized or unrepeatable) is not None:
             raise obstacle.bare()

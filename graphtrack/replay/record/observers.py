@@ -17,7 +17,7 @@ from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.recorder import Recorder, storage_of
 from graphtrack.observe.sites import user_site
 from graphtrack.replay.autograd.backward import BackwardSubject
-from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
+from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.profiling import Profile
@@ -80,11 +80,12 @@ class WarmupObserver(Watcher):
         self.generators: list[torch.Generator] = []
         self.upload_nbytes = 0
         self.reads_on_host = False
+        self.cpu_reads = Obstacles()  # obstacles only if the whole call is on the CPU
         self.allow_fast_path(self.device)
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return schemas.reads_to_host(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN) or may_multiply(op)
+        return rules.has_rule(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN) or may_multiply(op)
 
     def run(self, call: Call) -> Any:
         self.note(call)
@@ -92,8 +93,23 @@ class WarmupObserver(Watcher):
             tensors = tensors_in((call.args, call.kwargs) if call.kwargs else call.args)
             if (device := _cuda_device(call, tensors)) is not None:
                 self._note_cuda(call, tensors, device)
+            self._note_obstacle(call, device)
             self.look_inside(call)
         return super().run(call)
+
+    def _note_obstacle(self, call: Call, device: torch.device | None) -> None:
+        """What a capture would stop at. It can only show the first."""
+        try:
+            if schemas.reads_to_host(call.function):
+                if (check := rules.deferrable_check()) is None or check[3]:
+                    (self.profile.obstacles if device else self.cpu_reads).add(rules.host_read())
+                return
+            rules.check_shape(call)
+            if device is not None:
+                rules.check_cuda(call, device)
+                rules.check_copy_to_host(call)
+        except Obstacle as obstacle:
+            self.profile.obstacles.add(obstacle.bare())
 
     def _note_cuda(self, call: Call, tensors: list[Tensor], device: torch.device) -> None:
         self.device = device
@@ -246,6 +262,8 @@ class CaptureObserver(Watcher):
     def _read(self, call: Call, tensors: list[Tensor], *, on_host: bool) -> Any:
         if call.name == "aten._local_scalar_dense.default" and (check := rules.deferrable_check()) is not None:
             raises_on, error, text, is_users = check
+            if is_users and self.profile.in_part:  # the statements after the part must not run if it fails
+                raise rules.host_read()
             if on_host:
                 result = super().run(call)
                 self.host.add(self.last_op, host_check(raises_on, error, text, self._name), tensors)
@@ -267,9 +285,7 @@ class CaptureObserver(Watcher):
                 cause = f"`{call.name}` runs on a stream that is not part of the capture"
                 raise Obstacle(cause, "Have that stream wait for the current one first, and the current one for it.")
             self.side_streams.add(torch.cuda.current_stream())
-        target = call.kwargs.get("device")
-        if any(tensor.is_cpu for tensor in call.writes) or (target is not None and target.type == "cpu"):
-            raise rules.host_read()
+        rules.check_copy_to_host(call)
         if on_host := [tensor for tensor in tensors if tensor.is_cpu]:
             name = rules.base_name(call)
             if name in _TRANSFERS and not (name in rules.INDEXING and rules.has_mask(call)):

@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Container
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -15,16 +15,31 @@ from graphtrack import memory, triton_kernels
 from graphtrack.compat.dispatcher import never_compiled
 from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
-from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
+from graphtrack.replay.eager_mark import MARKED
+from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
 from graphtrack.replay.record import rules
 from graphtrack.replay.runtime.cuda import Streams
+from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.mentions import Mentions
-from graphtrack.replay.state.names import Names
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"}
 # Methods of a storage that use its bytes, or give it other memory, with no op.
 _SHARING = {"_share_fd_cpu_", "_share_filename_cpu_"}
 _UNSEEN = {"_byteswap", "_set_from_file", "_write_file", "_swap_data_ptr_", "_resize_with_addr_"}
+_EFFECTS = {
+    "logging",
+    "warnings",
+    "_warnings",
+    "io",
+    "_io",
+    "posix",
+    "gc",
+    "queue",
+    "_queue",
+    "threading",
+    "subprocess",
+}
+_EFFECTS |= {"socket", "_socket", "tempfile", "shutil", "uuid", "secrets", "_csv", "sqlite3", "multiprocessing"}
 _KNOWN_MODULES = {"torch", "numpy", "triton", *sys.stdlib_module_names}
 
 # Beneath these files nothing is the call's own doing.
@@ -34,6 +49,7 @@ _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _PRIMING = Streams.prime_workspaces.__code__
 _LANDMARKS = {
     (_PRIMING.co_filename, _PRIMING.co_name): "bookkeeping",
+    (MARKED.co_filename, MARKED.co_name): "marked",
     ("torch/autograd/__init__.py", "backward"): "backward",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
     ("torch/_tensor_str.py", "_str"): "prints",
@@ -52,11 +68,13 @@ class Profile:
     """A `sys.setprofile` hook. While capturing, it raises `Obstacle` before a call that a replay would leave out."""
 
     def __init__(
-        self, names: Names, *, capturing: bool = False, host: bool = False, events: Container[int] = (),
+        self, hints: Hints, *, capturing: bool = False, host: bool = False, events: Container[int] = (),
         on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None,
     ) -> None:  # fmt: skip
         """`events` are the `id`s of the CUDA events that were there before the call. `on_resize` may raise too."""
-        self.names = names
+        self.names, self.in_part = hints.names, hints.subject.is_part
+        self.obstacles, self.backwards = Obstacles(), set[Stack]()  # of a warm-up
+        self.first_calls: dict[CodeType, Stack] = {}
         self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
         self.obstacle: Obstacle | None = None
         self._events, self._on_resize = events, on_resize
@@ -125,17 +143,28 @@ class Profile:
         elif is_library(file) and any(part in file for part in _BOOKKEEPING + _OWN_MEMORY):
             role = "bookkeeping"
         elif not file.startswith((PACKAGE, GENERATED)):
+            if not self._capturing and ((stack := stack_of(frame)) and role is None):
+                self.first_calls[code] = stack[:-1]
             mentions = self.names.add(code, frame.f_globals)
             if not (mentions.naming_variables or mentions.reflected):
                 mentions = None
+        if is_library(file) and str(frame.f_globals.get("__name__")).partition(".")[0] in _EFFECTS:
+            role = "logs" if role == "bookkeeping" else "effect"
         self._codes[id(code)] = code, role, mentions
         return code, role, mentions
 
     def _enter(self, frame: FrameType, role: str) -> None:
         self.seen.add(role)
-        if role in ("bookkeeping", "compiles", "launches", "prints"):
+        if role in ("bookkeeping", "compiles", "launches", "prints", "marked", "logs"):
             self._beneath = frame
-        if role == "traced":
+        if role == "marked":
+            name = getattr(frame.f_locals["function"], "__name__", "a callee")
+            self._refuse(f"`{name}` is marked with `graphtrack.eager`", "Allow `split=True`.", is_mark=True)
+        elif role in ("logs", "effect") and frame.f_back and not is_library(frame.f_back.f_code.co_filename):
+            self._refuse_in_part(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
+        elif role == "backward" and not self._capturing:
+            self.backwards.add(stack_of(frame))
+        elif role == "traced":
             self.names.traced = True
         elif role == "prints":
             self._refuse("it formats a tensor, which reads it on the host", ON_DEVICE)
@@ -171,7 +200,7 @@ class Profile:
         elif name in ("_pack_padded_sequence", "_pad_packed_sequence") and self._host:
             self._refuse("packing sequences gives a shape that depends on the data", MOVE_OUT)
         elif issubclass(kind, random.Random) and name not in ("getstate", "setstate"):
-            self._refuse("it draws from Python's `random`", "Draw outside and pass the value in, or use torch's.")
+            self._refuse("it draws from Python's `random`", DRAW_OUTSIDE)
         elif name in ("register_hook", "register_prehook"):
             self.seen.add("hooks")
         else:
@@ -213,11 +242,20 @@ class Profile:
             self.seen.add("numpy")
         elif is_extension:
             self.seen.add("pointers")  # it may launch kernels on any tensor that it is given
+        if is_extension or (package in _EFFECTS and name != "fspath"):
+            self._refuse_in_part(f"{module}.{name}")
 
-    def _refuse(self, cause: str, remedy: str, *, retry: bool = False) -> None:
+    def _refuse_in_part(self, callee: str) -> None:
+        """A function that is split has effects, and this may be one. Running its statement for real costs little."""
+        if self.in_part or not self._capturing:
+            self._refuse(f"it calls `{callee}`, which a replay would not", MOVE_OUT)
+
+    def _refuse(self, cause: str, remedy: str, *, retry: bool = False, is_mark: bool = False) -> None:
         if self._capturing:
-            self.obstacle = self.obstacle or Obstacle(cause, remedy, retry=retry)
+            self.obstacle = self.obstacle or Obstacle(cause, remedy, retry=retry, is_mark=is_mark)
             raise self.obstacle.bare()
+        if not retry:
+            self.obstacles.add(Obstacle(cause, remedy, is_mark=is_mark))
 
 
 _NOTHING = (None, None, None)

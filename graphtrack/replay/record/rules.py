@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -14,7 +13,7 @@ from graphtrack.errors import GraphtrackError
 from graphtrack.liveness.text import format_site
 from graphtrack.observe.observer import Call
 from graphtrack.observe.sites import is_library, site_of, user_site
-from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle
+from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, call_split, call_whole
 from graphtrack.replay.state.mentions import catches, raising_branch
 
 INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
@@ -22,6 +21,7 @@ INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_imp
 _WAITS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_matrix_exp", "_linalg_check_errors"}
 _READ_THEIR_VALUE = {"masked_fill_.Tensor", "masked_fill.Tensor", "index_fill_.int_Tensor", "index_fill.int_Tensor"}
 _SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc", *INDEXING}
+_ENTRIES = (call_whole.__code__, call_split.__code__)
 _MASKS = (torch.bool, torch.uint8)
 
 _FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
@@ -92,6 +92,13 @@ def check_cuda(call: Call, device: torch.device) -> None:
         raise Obstacle(f"`{name}` waits for the device", MOVE_OUT)
 
 
+def check_copy_to_host(call: Call) -> None:
+    """Of an op on a CUDA device."""
+    target = call.kwargs.get("device")
+    if any(tensor.is_cpu for tensor in call.writes) or (target is not None and target.type == "cpu"):
+        raise host_read()
+
+
 def _masks(call: Call) -> list[torch.Tensor]:
     return [index for index in call.args[1] if index is not None and index.dtype in _MASKS]
 
@@ -152,11 +159,6 @@ def called_by_user() -> bool:
     )
 
 
-def call_captured(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Its frame marks where the captured function begins: a `try` further out is none of a check's business."""
-    return function(*args, **kwargs)
-
-
 def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
     """If the host read under way only decides whether to raise: the value that raises, the error, its text,
     and whether the check is the user's own."""
@@ -165,7 +167,7 @@ def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
         return None
     frame, raises_on, error = branch
     caller = frame.f_back
-    while caller is not None and caller.f_code is not call_captured.__code__:
+    while caller is not None and caller.f_code not in _ENTRIES:  # a `try` further out is none of a check's business
         if not is_library(caller.f_code.co_filename) and catches(caller.f_code, caller.f_lasti):
             return None
         caller = caller.f_back

@@ -4,8 +4,10 @@ import functools
 import threading
 import weakref
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -14,7 +16,7 @@ from graphtrack.compat import autograd, dispatcher, modes
 from graphtrack.liveness import dataflow, sizing
 from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.replay import interrupts
-from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle, Stack
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.runtime import resizing
@@ -39,6 +41,11 @@ class Warmup:
     groups: frozenset[str]  # of its collectives, and those expected of its backward
     rnn_dropout: bool  # cuDNN's
     threads: set[int]  # cuDNN and its like keep their handles and plans for each thread
+    # For splitting.
+    op_count: int  # of those that touch bytes
+    obstacles: list[Obstacle]  # that it passed, and a capture would stop at unless they come only once
+    first_calls: dict[CodeType, Stack]  # how each function was first reached
+
     obstacle: Obstacle | None = None  # known in advance, perhaps only once its outputs have been differentiated
     outputs_are_hooked: bool = False
     count: int = 1
@@ -60,15 +67,16 @@ class Warmup:
 
 
 def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
-    recorder, profile = Recorder(), Profile(hints.names)
+    recorder, profile = Recorder(), Profile(hints)
     recorder.begin(hints.subject.name, warmup=True)
     for slot in before.of_kind(Kind.TENSOR):
         if slot.argument:
             recorder.storage(slot.value.untyped_storage(), "input")
     observer, interruptible = WarmupObserver(recorder, profile), interrupts.Allowed()
+    numpy_state = _numpy_state()
     try:
         with modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
-            result = hints.subject.function(*before.args.value, **before.kwargs.value)
+            result = hints.subject.call(before.args.value, before.kwargs.value)
     finally:
         observer.teach(hints, observer.device)
     outputs = [leaf for leaf in _leaves(result) if isinstance(leaf, Tensor) and storage_of(leaf) is not None]
@@ -77,6 +85,13 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
     arguments = (slot.value.device for slot in before.of_kind(Kind.TENSOR) if slot.argument and slot.value.is_cuda)
     device = observer.device if observer.device.type == "cuda" else next(arguments, observer.device)
     differentiable = "backward" not in profile.seen and has_history
+    obstacles = profile.obstacles | (observer.cpu_reads if device.type == "cpu" else {})
+    if "random" in hints.names.own and numpy_state != _numpy_state():
+        obstacles[()] = Obstacle("it draws from `np.random`", DRAW_OUTSIDE, path="random")
+    if inner := next((s for s in before.of_kind(Kind.TENSOR) if s.value.grad_fn is not None), None):
+        for stack in profile.backwards:
+            cause = f"its backward would go on through the history of `{inner.path}`"
+            obstacles[stack] = Obstacle(cause, "Detach that tensor, or compute it inside the function.", stack=stack)
     warmup = Warmup(
         device=device,
         generators=observer.generators,
@@ -88,12 +103,20 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
         groups=frozenset(observer.groups | hints.backward_groups if differentiable else observer.groups),
         rnn_dropout=observer.rnn_dropout,
         threads={threading.get_ident()},
+        op_count=sum(bool(op.writes) for op in recorder.recording.ops),
+        obstacles=list(obstacles.values()),
+        first_calls=profile.first_calls,
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,
     )
     for tensor in new if warmup.differentiable else ():
         if tensor.grad_fn is not None:
             tensor.grad_fn.register_prehook(functools.partial(warmup.note_backward, weakref.ref(tensor)))
     return result, warmup, recorder
+
+
+def _numpy_state() -> tuple[Any, ...]:
+    _, keys, *rest = np.random.get_state()
+    return keys[0], *rest  # type: ignore[index]
 
 
 def _leaves(result: Any) -> list[Any]:

@@ -21,6 +21,7 @@ MAX_VALUE_NBYTES = 64 << 10  # of an array or a CPU tensor whose contents are co
 class Hints:
     subject: Subject
     shared: frozenset[str]
+    can_split: bool = False
     names: Names = field(default_factory=Names)
     loose: set[str] = field(default_factory=set)  # paths that keep getting new tensors or objects
     pinned: set[str] = field(default_factory=set)  # paths of tensors that cannot be staged

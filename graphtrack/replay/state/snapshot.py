@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphtrack.replay.buckets import Padding
-from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.obstacle import Obstacle, call_part, call_whole
 from graphtrack.replay.state.slots import Kind, Slot
 
 
@@ -70,6 +70,11 @@ class Subject:
     is_method: bool = False  # its first argument is state, not input
     roots: tuple[Any, ...] = ()  # classes and dicts that it reaches by no path that a walk can follow
     has_state: bool = True  # False where Dynamo's guards already cover all but the arguments
+    is_part: bool = False  # of a split function
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a warm-up or a capture."""
+        return (call_part if self.is_part else call_whole)(self.function, args, kwargs)
 
     def parameter(self, position: int) -> str:
         return self.parameters[position] if position < len(self.parameters) else f"args[{position}]"

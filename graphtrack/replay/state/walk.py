@@ -250,7 +250,8 @@ class _Walk:
                 self.expand(slot, keys, fresh=True)
 
     def refuse(self, cause: str, remedy: str) -> None:
-        self.snapshot.obstacle = self.snapshot.obstacle or Obstacle(cause, remedy)
+        path = self.snapshot.slots[-1].path
+        self.snapshot.obstacle = self.snapshot.obstacle or Obstacle(cause, remedy, path=path)
 
     def kind_of(self, slot: Slot) -> Kind:
         value = slot.value

@@ -1,0 +1,240 @@
+"""The tree of functions on the way to a call's obstacles: where each is cut, and what its eager statements call."""
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch.nn import Module
+
+from graphtrack.compat import nn_modules
+from graphtrack.liveness.records import Site
+from graphtrack.observe.sites import is_library, site_at
+from graphtrack.replay.obstacle import Obstacle, Stack
+from graphtrack.replay.split import rewrite, sourceless, variables
+from graphtrack.replay.split.definitions import definition_of, original_of, position_of
+from graphtrack.replay.split.parts import Context, Part
+from graphtrack.replay.split.rewrite import KEEP, TABLE, UNBOUND, Driver, Outline, Run
+from graphtrack.replay.state.snapshot import Subject
+
+_COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
+
+
+def _can_cut(code: CodeType) -> bool:
+    """Of libraries' functions, only layers and decorators: the others do their own bookkeeping, and few ops."""
+    return not is_library(code.co_filename) or nn_modules.only_passes_calls_on(code)
+
+
+def _instantiate(code: CodeType, like: FunctionType, table: CellType) -> FunctionType:
+    cells = dict(zip(like.__code__.co_freevars, like.__closure__, strict=True)) if like.__closure__ else {}
+    closure = tuple([table if name == TABLE else cells[name] for name in code.co_freevars])
+    made = FunctionType(code, like.__globals__, None, like.__defaults__, closure)
+    made.__kwdefaults__ = like.__kwdefaults__
+    return made
+
+
+class Cut:
+    """One function with usable source, as it is called from one statement."""
+
+    def __init__(self, code: CodeType, context: Context) -> None:
+        self.code, self.definition = code, definition_of(code)
+        self.eager: dict[ast.stmt, Obstacle] = {}
+        self.parts: dict[Run, tuple[Outline, Part]] = {}
+        self.sites: dict[ast.stmt | None, CallSite] = {}  # with no source, all calls share one
+        self._context, self._starts = context, set[ast.stmt]()
+        self._names = variables.Variables(self.definition) if self.definition else None
+        self._driver: tuple[CodeType, CellType] | None = None
+        self._namespace: dict[str, Any] | None = None
+
+    def driver(self, function: FunctionType) -> Callable[..., Any]:
+        """What does `function`'s work, with its defaults and its cells."""
+        if self.definition is None:
+            return sourceless.rerouted(function, self._site(None))
+        self._namespace = function.__globals__ if self._namespace is None else self._namespace
+        if function.__globals__ is not self._namespace:
+            return function
+        code, table = self._driver or self._build(function.__globals__)
+        return _instantiate(code, function, table)
+
+    def _build(self, namespace: dict[str, Any]) -> tuple[CodeType, CellType]:
+        definition, names, cuts, old, parts = self.definition, self._names, self._context.cuts, self.parts, {}
+        assert definition is not None and names is not None
+
+        def outline_of(run: Run) -> Outline:
+            parts[run] = old.get(run) or self._part(rewrite.outline(definition, names, run), namespace)
+            return parts[run][0]
+
+        eager, starts = {*self.eager}, {*self._starts}
+        eager |= names.pinned if eager or starts or not names.can_move_whole else set()
+        driver = Driver(definition, names, eager, starts, outline_of)
+        table = [parts[each.run][1] if isinstance(each, Outline) else self._site(each) for each in driver.table]
+        self.parts, built = parts, (driver.code, CellType([*table, driver.table]))
+        self._driver = built if cuts == self._context.cuts else None  # another thread may have cut it meanwhile
+        return built
+
+    def _part(self, outline: Outline, namespace: dict[str, Any]) -> tuple[Outline, Part]:
+        function = FunctionType(outline.code, namespace)
+        function.__kwdefaults__ = {KEEP: rewrite.keep}
+        first, last = outline.run[0].lineno, outline.run[-1].end_lineno
+        name = f"{self.code.co_qualname.rpartition('<locals>.')[2]}, " + (
+            f"line {first}" if first == last else f"lines {first}-{last}"
+        )
+        return outline, Part(Subject(function, name, (UNBOUND, *outline.inputs), is_part=True), self, self._context)
+
+    def _site(self, statement: ast.stmt | None) -> "CallSite":
+        return self.sites.get(statement) or self.sites.setdefault(statement, CallSite(self._context))
+
+    def line_of(self, statement: ast.stmt) -> Site:
+        return site_at(self.code.co_filename, statement.lineno, self.code.co_name)
+
+    # Cutting.
+
+    def mark(self, stack: Stack, obstacle: Obstacle) -> bool:
+        if self._names is None:
+            self._site(None).mark(stack[1:], obstacle)
+            return True
+        line, column = position_of(*stack[0])
+        around = (
+            s for s in reversed(self._names.statements)
+            if (s.lineno, min(s.col_offset, column if column < 0 else s.col_offset)) <= (line, column)
+            <= (s.end_lineno, s.end_col_offset)
+        )  # fmt: skip
+        if (statement := next(around, None)) is None:
+            return False
+        self._site(statement).mark(stack[1:], obstacle)
+        return self._run_eagerly([statement], obstacle)
+
+    def mark_variable(self, part: Part, name: str, obstacle: Obstacle) -> bool:
+        readers = []
+        for statement in self._run_of(part) if name in part.subject.parameters else ():
+            readers += [inner for inner in variables.statements_in([statement]) if name in variables.reads(inner)]
+            if name in variables.writes(statement):
+                break
+        return self._run_eagerly(readers, obstacle)
+
+    def divide(self, part: Part, obstacle: Obstacle) -> bool:
+        """Nothing says where the obstacle is, so find out by halves."""
+        run = self._run_of(part)
+        if not run[1:]:
+            return self._run_eagerly(list(run), obstacle)
+        self._starts.add(run[len(run) // 2])
+        return self._run_eagerly([], obstacle, is_changed=True)
+
+    def _run_of(self, part: Part) -> Run:
+        return next((run for run, (_, own) in self.parts.items() if own is part), ())
+
+    def _run_eagerly(self, statements: list[ast.stmt], obstacle: Obstacle, *, is_changed: bool = False) -> bool:
+        if new := [statement for statement in statements if statement not in self.eager]:
+            self.eager = self.eager | dict.fromkeys(new, obstacle)
+        if new or is_changed:
+            self._context.cuts += 1
+            self._driver = None
+        return bool(statements) or is_changed
+
+
+class CallSite:
+    """Given what an eager statement is about to call, it returns what to call in its place."""
+
+    def __init__(self, context: Context) -> None:
+        self.cuts: dict[CodeType, Cut | None] = {}  # None for a function that runs as it is
+        self.wholes: dict[CodeType, Part] = {}  # callees that have no source to cut, or no need yet
+        self._context, self._is_marked = context, False
+        self._known: dict[int, tuple[CodeType, Cut | Part | None]] = {}  # by `id`, since hashing code is slow
+
+    def __call__(self, callee: Any) -> Any:
+        kind = type(callee)
+        if kind is BuiltinFunctionType or kind is type:
+            return callee
+        if kind is FunctionType:
+            return self._function(callee, callee)
+        if kind is MethodType:
+            function, instance = callee.__func__, callee.__self__
+        elif kind is functools.partial:
+            return functools.partial(self(callee.func), *callee.args, **callee.keywords)
+        else:
+            function, instance = kind.__call__, callee
+            if type(function) is FunctionType and type(_class_attribute(kind, "__call__")) is not FunctionType:
+                return callee
+        if function is Module.__call__:
+            if nn_modules.only_calls_forward(instance):
+                return self(instance.forward)
+            if self._is_marked and (hooked := _hooked_call()) and not nn_modules.is_compiled(instance):
+                return MethodType(_instantiate(hooked, nn_modules.call_with_hooks, CellType([self])), instance)
+        return self._function(function, callee, instance) if type(function) is FunctionType else callee
+
+    def _function(self, function: FunctionType, callee: Any, *instance: Any) -> Any:
+        _, target = self._known.get(id(function.__code__)) or self._meet(function.__code__)
+        if target is None:
+            return callee
+        if isinstance(target, Cut):
+            return MethodType(target.driver(function), *instance) if instance else target.driver(function)
+        return functools.partial(target, function, *instance)
+
+    def _meet(self, found: CodeType) -> tuple[CodeType, Cut | Part | None]:
+        code = original_of(found)
+        if code not in self.cuts and not is_library(code.co_filename) and (cut := Cut(code, self._context)).definition:
+            self.cuts = self.cuts | {code: cut}
+        target: Cut | Part | None = self.cuts.get(code)
+        if code not in self.cuts and sourceless.may_be_graphed(code):
+            subject = Subject(
+                operator.call, code.co_qualname, ("function", *code.co_varnames[: code.co_argcount]), is_part=True
+            )
+            target = self.wholes.get(code) or Part(subject, self, self._context)
+            self.wholes = self.wholes | {code: target}
+        return self._known.setdefault(id(found), (found, target))
+
+    # Cutting.
+
+    def mark(self, stack: Stack, obstacle: Obstacle) -> bool:
+        while stack and (stack[0][0].co_name in _COMPREHENSIONS or nn_modules.is_call_machinery(stack[0][0])):
+            stack = stack[1:]
+        if not stack:
+            return False
+        if (cut := self._open(original_of(stack[0][0]))) is not None:
+            cut.mark(stack, obstacle)
+        return True
+
+    def mark_variable(self, part: Part, name: str, obstacle: Obstacle) -> bool:
+        return False
+
+    def divide(self, part: Part, obstacle: Obstacle) -> bool:
+        for code in [code for code, whole in self.wholes.items() if whole is part]:
+            self._open(code)
+        return True
+
+    def _open(self, code: CodeType) -> Cut | None:
+        self._is_marked = True
+        if code not in self.cuts:
+            self.wholes = {other: part for other, part in self.wholes.items() if other != code}
+            if code is not Module.__call__.__code__:
+                self.cuts = self.cuts | {code: Cut(code, self._context) if _can_cut(code) else None}
+            self._context.cuts += 1
+            self._known = {}
+        return self.cuts.get(code)
+
+    @property
+    def leads_to_a_cut(self) -> bool:
+        return any(cut is not None and cut.eager for cut in self.cuts.values())
+
+    def walk(self) -> Iterator["Cut | CallSite"]:
+        yield self
+        for cut in filter(None, self.cuts.values()):
+            yield cut
+            for site in list(cut.sites.values()):
+                yield from site.walk()
+
+
+def _class_attribute(cls: type, name: str) -> object:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
+@functools.cache
+def _hooked_call() -> CodeType | None:
+    """How torch calls a module that has hooks, but with its forward and each hook going through one call site."""
+    if (definition := definition_of(nn_modules.call_with_hooks.__code__)) is None:
+        return None
+    for statement in [node for node in ast.walk(definition.node) if isinstance(node, ast.stmt)]:
+        rewrite.route_calls(statement, 0, lambda callee: getattr(callee, "id", "") in nn_modules.CALLEES_OF_A_CALL)
+    return definition.compile(definition.node, (TABLE,))

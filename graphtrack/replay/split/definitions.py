@@ -1,0 +1,165 @@
+"""The syntax tree of a function, if the source on disk is still what it was compiled from."""
+
+import __future__
+
+import ast
+import copy
+import functools
+import inspect
+import linecache
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+Position = tuple[int, int]  # a line and a column
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_originals: weakref.WeakKeyDictionary[CodeType, CodeType] = weakref.WeakKeyDictionary()
+_READ_THE_FRAME = {"locals", "eval", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """`node` has no decorators, defaults or docstring, and spells out private names and `super()`."""
+
+    code: CodeType
+    node: ast.FunctionDef
+    class_name: str
+    rebindable: frozenset[str]  # the variables that some `nonlocal` beside it names
+
+    def compile(self, node: ast.FunctionDef, free: tuple[str, ...] = ()) -> CodeType:
+        """The code of `node`, which passes for this function in tracebacks."""
+        module = ast.parse(f"class {self.class_name}:\n def outer({', '.join(free)}): pass")
+        module.body[0].body[0].body = [node]  # type: ignore[attr-defined]
+        code = _compiled(ast.fix_missing_locations(module), self.code.co_filename, _flags(self.code))
+        code = next(inner for inner in codes_in(code) if inner.co_name == node.name)
+        code = _renamed(code, code.co_qualname, self.code.co_qualname).replace(co_name=self.code.co_name)
+        for inner in list(codes_in(code))[1:]:
+            place = inner.co_name, inner.co_firstlineno
+            twins = [own for own in codes_in(self.code) if (own.co_name, own.co_firstlineno) == place]
+            if len(twins) == 1:
+                _originals[inner] = twins[0]
+        return code
+
+
+def original_of(code: CodeType) -> CodeType:
+    """A function that a driver or a part defines is the one that the original would have defined."""
+    return _originals.get(code, code)
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def position_of(code: CodeType, offset: int) -> Position:
+    """A column of -1 stands for the whole line."""
+    line, _, column, _ = _positions(code)[offset // 2]
+    return line or code.co_firstlineno, -1 if column is None else column
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
+
+
+def _renamed(code: CodeType, old: str, new: str) -> CodeType:
+    constants = (
+        _renamed(c, old, new) if isinstance(c, CodeType) else c.replace(old, new) if isinstance(c, str) else c
+        for c in code.co_consts
+    )
+    return code.replace(co_qualname=code.co_qualname.replace(old, new), co_consts=tuple(constants))
+
+
+def _flags(code: CodeType) -> int:
+    return code.co_flags & __future__.annotations.compiler_flag
+
+
+def _compiled(module: ast.Module, file: str, flags: int) -> CodeType:
+    with warnings.catch_warnings(action="ignore"):  # they were issued when it was imported
+        code: CodeType = compile(module, file, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return code
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(text)
+
+
+def definition_of(code: CodeType) -> Definition | None:
+    """None if it has no usable source."""
+    if code.co_flags & SUSPENDS or not _READ_THE_FRAME.isdisjoint(code.co_names):
+        return None
+    try:
+        module = _parsed("".join(linecache.getlines(code.co_filename)))
+        top = next((node for node in module.body if code.co_firstlineno <= (node.end_lineno or 0)), None)
+        if top is None or not _compiles_to(module, top, code):
+            return None
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+    found = [(node, owner) for node, owner in _functions(top, "_") if _defines(node, code)]
+    if not found or any(_lists_variables(node) for node in ast.walk(found[-1][0])):
+        return None
+    node, owner = found[-1]
+    rebindable = frozenset(name for node in ast.walk(top) if isinstance(node, ast.Nonlocal) for name in node.names)
+    return Definition(code, _normalized(copy.deepcopy(node), owner), owner, rebindable)
+
+
+def _compiles_to(module: ast.Module, top: ast.stmt, code: CodeType) -> bool:
+    """Imports change how method calls are compiled, and a notebook compiles each statement without them."""
+    imports = [node for node in module.body if not isinstance(node, ast.FunctionDef | ast.ClassDef) or node is top]
+    units = (_compiled(ast.Module(body, []), code.co_filename, _flags(code)) for body in (imports, [top]))
+    twins = (inner for unit in units for inner in codes_in(unit) if inner.co_firstlineno == code.co_firstlineno)
+    return any(twin.replace(co_name=code.co_name) == code for twin in twins)  # torch renames its decorators' code
+
+
+def _functions(node: ast.AST, owner: str) -> Iterator[tuple[ast.FunctionDef | ast.Lambda, str]]:
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        yield node, owner
+    for child in ast.iter_child_nodes(node):
+        yield from _functions(child, node.name if isinstance(node, ast.ClassDef) else owner)
+
+
+def _defines(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno
+    body = node.body.lineno, node.body.end_lineno, node.body.col_offset, node.body.end_col_offset
+    return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno and body in _positions(code)
+
+
+def _lists_variables(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and not node.args and getattr(node.func, "id", "") in ("vars", "dir")
+
+
+def _normalized(found: ast.FunctionDef | ast.Lambda, owner: str) -> ast.FunctionDef:
+    node: Any = ast.copy_location(ast.parse("def _graphtrack_function(): pass").body[0], found)
+    if isinstance(found, ast.Lambda):
+        node.body = [ast.copy_location(ast.Return(found.body), found.body)]
+    else:
+        node.body = found.body[ast.get_docstring(found) is not None :]
+    node.args = arguments = found.args
+    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    for argument in ast.walk(arguments):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    prefix = f"_{owner.lstrip('_')}" if owner.strip("_") else ""
+    for inner in ast.walk(node):
+        field = "id" if isinstance(inner, ast.Name) else "arg" if isinstance(inner, ast.arg) else ""
+        if (name := getattr(inner, field, "")).startswith("__") and not name.endswith("__"):
+            setattr(inner, field, prefix + name)
+    if prefix and (positional := arguments.posonlyargs + arguments.args):
+        _spell_out_super(node, positional[0].arg)
+    return node  # type: ignore[no-any-return]
+
+
+def _spell_out_super(node: ast.AST, instance: str) -> None:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Call) and getattr(child.func, "id", "") == "super" and not child.args:
+            child.args = [ast.copy_location(ast.Name(name, ast.Load()), child) for name in ("__class__", instance)]
+        elif not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
+            _spell_out_super(child, instance)

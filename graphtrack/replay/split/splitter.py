@@ -1,0 +1,194 @@
+"""Decides whether a wrapper's calls are split, runs those that are, and says what came of it."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from graphtrack.compat import autograd, dispatcher
+from graphtrack.compat.modes import saved_tensor_hooks
+from graphtrack.liveness.records import Site
+from graphtrack.liveness.text import format_site, plural, printable
+from graphtrack.observe.bytecode import decode
+from graphtrack.observe.observer import is_composite
+from graphtrack.observe.operators import describe, tensors_in
+from graphtrack.observe.sites import is_library, site_above
+from graphtrack.replay.dispatch import Dispatcher
+from graphtrack.replay.history import History
+from graphtrack.replay.obstacle import Obstacle, call_split
+from graphtrack.replay.record.warmup import Warmup
+from graphtrack.replay.split.cuts import CallSite, Cut
+from graphtrack.replay.split.parts import MIN_OPS, Context, Part, mark_path
+from graphtrack.replay.state.snapshot import Subject
+
+_MOST_CALLS_TO_SETTLE = 32
+_MOST_FLAGS = 16
+
+
+class _EagerOps(dispatcher.Mode):
+    """Counts them by line. It leaves out backwards, whose ops are eager where their forward's are."""
+
+    passive = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_device: dict[bool, Counter[Site | None]] = {True: Counter(), False: Counter()}  # on CUDA or not
+
+    @dispatcher.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if describe(op).composite_on and is_composite(op, args, kwargs or {}) and not types:
+            with self:
+                return dispatcher.decompose(op, args, kwargs or {})
+        result = op(*args, **(kwargs or {}))
+        if describe(op).touches_bytes and not describe(op).silent and not autograd.in_backward():
+            on_cuda = any(tensor.is_cuda for tensor in tensors_in([args, result]))
+            self.by_device[on_cuda][site_above(sys._getframe())] += 1
+        return result
+
+
+class Splitter:
+    """Hears from the dispatcher of a whole function."""
+
+    def __init__(self, subject: Subject, history: History, context: Context) -> None:
+        self._subject, self._history, self._context = subject, history, context
+        self._root = CallSite(context)
+        self._warmup: Warmup | None = None
+        self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
+        self._unsettled_calls, self._is_settled, self._counted_cuts = 0, False, -1
+        self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
+
+    def reset(self) -> None:
+        Splitter.__init__(self, self._subject, self._history, self._context)
+
+    def _flags(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        """A function may fit one graph with `log=False`, or in `eval()`, though it does not otherwise."""
+        flags = [value if type(value) is bool else value is None for value in (*args, *kwargs.values())]
+        return *flags, vars(self._subject.function).get("training") if hasattr(
+            self._subject.function, "__dict__"
+        ) else None
+
+    def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        is_split = self._causes and (self._flags(args, kwargs) in self._causes or len(self._causes) > _MOST_FLAGS)
+        return self._run if is_split and not saved_tensor_hooks() else None
+
+    def warmed_up(self, warmup: Warmup) -> None:
+        self._warmup = warmup
+
+    def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
+        warmup, strict, function = self._warmup, self._context.strict, self._subject.function
+        if obstacle.is_general or saved_tensor_hooks() or (strict and not obstacle.is_mark):
+            return None
+        if warmup is not None and _is_always_small(warmup) and not strict:
+            return None
+        for each in (obstacle, *(warmup.obstacles if warmup else ())):
+            if each.is_mark or not strict:
+                mark_path(self._root, each, warmup.first_calls if warmup else {}, lambda name: False)
+        if self._root(function) is function:
+            return None
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._causes = {self._flags(args, kwargs): obstacle} | self._causes
+            return self._run(*args, **kwargs)
+
+        return run
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        tally, cuts = self._context.tally, self._context.cuts
+        outer = dict(vars(tally))  # the function may call itself
+        tally.shape = next((value.shape for value in (*args, *kwargs.values()) if type(value) is Tensor), None)
+        tally.graphed_ops, tally.captured, tally.learned = 0, False, False
+        is_overdue = self._unsettled_calls == _MOST_CALLS_TO_SETTLE
+        try:
+            if not (cuts != self._counted_cuts and (self._is_settled or is_overdue)):
+                return call_split(self._root(self._subject.function), args, kwargs)
+            with _EagerOps() as eager:
+                result = call_split(self._root(self._subject.function), args, kwargs)
+            if is_overdue or not tally.learned:
+                self._counted_cuts = cuts
+                self._judge(tally.graphed_ops, eager.by_device[True] or eager.by_device[False])
+            return result
+        finally:
+            self._is_settled = not tally.learned and cuts == self._context.cuts
+            self._unsettled_calls += 1
+            if tally.graphed_ops:
+                self._history.replayed_in_parts(captured=tally.captured)
+            else:
+                self._history.ran_eagerly("in parts, none of which had a graph")
+            vars(tally).update(outer)
+
+    def _judge(self, graphed: int, eager: Counter[Site | None]) -> None:
+        self._ops = graphed, graphed + eager.total()
+        marks = [(cut.line_of(s), s, why) for cut in self._cuts() for s, why in cut.eager.items()]
+        if graphed >= eager.total() > 0 or (graphed and not eager) or (all(why.is_mark for *_, why in marks) and marks):
+            return
+        if not self._history.is_news("split"):
+            return
+        obstacle = next(iter(self._causes.values()))
+        message = obstacle.describe(f"`{self._subject.name}` runs eagerly")
+        if graphed:
+            site, count = eager.most_common(1)[0]
+            here = (
+                why
+                for line, s, why in marks
+                if site and line.file == site.file and s.lineno <= site.line <= (s.end_lineno or 0)
+            )
+            obstacle = next(here, obstacle)
+            lead = f"`{self._subject.name}` is split, but {eager.total():,} of its {plural(self._ops[1], 'op')} run eagerly"
+            costliest = printable(f"Of those, {count:,} are at {format_site(site)}   {site.text if site else ''}")
+            message = f"{obstacle.describe(lead)}\n{costliest}"
+        obstacle.warn(message)
+
+    # What there is.
+
+    def _cuts(self) -> Iterator[Cut]:
+        return (node for node in self._root.walk() if isinstance(node, Cut))
+
+    def _parts(self) -> Iterator[Part]:
+        for node in self._root.walk():
+            yield from (part for _, part in node.parts.values()) if isinstance(node, Cut) else node.wholes.values()
+
+    def dispatchers(self) -> list[Dispatcher]:
+        instances = (instance for part in self._parts() for instance in list(part.instances.values()))
+        return [instance.wrapper[1] for instance in instances if instance.wrapper is not None]
+
+    def explain(self) -> list[str]:
+        if not self._causes:
+            return []
+        lines = []
+        if self._ops is not None:
+            graphed, total = self._ops
+            lines.append(f"{graphed:,} of {plural(total, 'op')} in graphs ({graphed / max(total, 1):.0%}), in one call")
+        for node in self._root.walk():
+            if not isinstance(node, Cut):
+                lines += filter(None, map(_part_in_words, node.wholes.values()))
+                continue
+            name, entries = node.code.co_qualname.rpartition("<locals>.")[2], []
+            entries += [(run[0].lineno, _part_in_words(part)) for run, (_, part) in node.parts.items()]
+            for statement, why in node.eager.items():
+                if statement in node.sites and node.sites[statement].leads_to_a_cut:
+                    continue
+                entries.append((statement.lineno, f"{name}, line {statement.lineno}: eager, since {why.cause}"))
+            file = format_site(Site(node.code.co_filename, 0, name, "")).rpartition(":")[0]
+            lines += [f"{file}: {text}" for _, text in sorted(entries) if text]
+        return list(dict.fromkeys(map(printable, lines)))
+
+
+def _is_always_small(warmup: Warmup) -> bool:
+    """Too small for any part to pay, and with no branch or loop by which another call could be larger."""
+    own = (code for code in warmup.first_calls if not is_library(code.co_filename))
+    return warmup.op_count < MIN_OPS and not any("JUMP" in found.op for code in own for found in decode(code))
+
+
+def _part_in_words(part: Part) -> str:
+    """Empty for one that has run no op."""
+    instances = list(part.instances.values())
+    graphs = [g for each in instances if each.wrapper is not None for g in each.wrapper[1].cache.graphs()]
+    if graphs:
+        replays, ops = sum(graph.replays for graph in graphs), max(each.cutter.op_count for each in instances)
+        return (
+            f"{part.subject.name}: {plural(len(graphs), 'graph')} of {plural(ops, 'op')}, {plural(replays, 'replay')}"
+        )
+    cause = next((each.cutter.obstacle.cause for each in instances if each.cutter.obstacle), "it is warming up")
+    return f"{part.subject.name}: eager, since {cause}" if any(each.cutter.op_count for each in instances) else ""
