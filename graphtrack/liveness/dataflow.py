@@ -25,7 +25,8 @@ def inputs(recording: Recording) -> set[int]:
 
 def arguments(recording: Recording) -> dict[int, int]:
     """For each input that is an argument, or a storage of its own over an argument's bytes: that argument."""
-    found, spans = {}, defaultdict[str, Spans[int]](Spans)
+    found: dict[int, int] = {}
+    spans: dict[str, Spans[int]] = defaultdict(Spans)
     for storage in recording.storages:
         if storage.origin == "input":
             found[storage.id] = storage.id
@@ -49,9 +50,9 @@ def read(recording: Recording) -> set[int]:
 
 def written(recording: Recording) -> set[int]:
     """The storages that are written in place: by an op other than the one that allocates them."""
-    storage_of, births = _storages_of(recording), {(s.id, s.born) for s in recording.storages if is_born(s)}
-    writes = {(storage_of[view], op.step) for op in recording.ops for view in op.writes}
-    return _with_arguments(recording, {storage for storage, _ in writes - births})
+    storage_of, born = _storages_of(recording), {s.id: s.born for s in recording.storages if is_born(s)}
+    found = {storage_of[view] for op in recording.ops for view in op.writes if born.get(storage_of[view]) != op.step}
+    return _with_arguments(recording, found)
 
 
 def survivors(recording: Recording) -> set[int]:
@@ -83,14 +84,15 @@ def needed_ops(recording: Recording, ops: Sequence[Op], effects: Collection[int]
 def live_ranges(recording: Recording, ops: Sequence[Op], first: set[int], last: set[int]) -> dict[int, Lifetime]:
     """When each storage's bytes matter, counted in `ops`: `first` are filled before them, and `last` read after."""
     storage_of, nbytes = _storages_of(recording), {storage.id: storage.nbytes for storage in recording.storages}
-    for view in recording.views:  # a storage may have been larger than it is at the end
-        nbytes[view.storage] = max(nbytes[view.storage], _end_nbytes(view))
     used = ([storage_of[view] for view in op.reads + op.writes + op.aliases] for op in ops)
     born, died = dict[int, int](), {}
     for at, storages in enumerate([first, *used, last]):
         for storage in storages:
             born.setdefault(storage, at)
             died[storage] = at + 1
+    for view in recording.views:
+        if view.storage in born:  # it may have been larger than it is at the end
+            nbytes[view.storage] = max(nbytes[view.storage], _end_nbytes(view))
     return {storage: Lifetime(born[storage], died[storage], nbytes[storage]) for storage in born}
 
 

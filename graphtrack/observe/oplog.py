@@ -39,15 +39,10 @@ class OpLog:
     def drain_into(self, recording: Recording) -> None:
         """If it is interrupted, the entries stay for the next time."""
         with _draining:
-            entries, ops = self.entries[:], []
-            at, uses = 0, list[tuple[str, tuple[Any, ...]]]()
+            entries, ops, at = self.entries[:], [], 0
             while at < len(entries):
-                if entries[at] is END:
-                    ops.append(self._finish(entries[at + 1], uses, recording))
-                    at, uses = at + 2, []
-                else:
-                    uses.append((entries[at], tuple(entries[at + 1 : at + _USE])))
-                    at += _USE
+                at = self._finish(entries, at, recording)
+                ops.append(entries[at - 1])
             del self.entries[:at]
             recording.ops += ops
 
@@ -55,17 +50,24 @@ class OpLog:
         key = use(ALIAS, record, tensor)[1:]
         return self._views.get(key) or self._add_view(key, None, recording)
 
-    def _finish(self, op: Op, uses: list[tuple[str, tuple[Any, ...]]], recording: Recording) -> Op:
-        views: dict[str, list[int]] = {READ: [], WRITE: [], ALIAS: []}
-        written: set[int] = set()
-        for role, key in uses:
+    def _finish(self, entries: list[Any], start: int, recording: Recording) -> int:
+        """Give its views to the op whose items begin at `start`. Returns where they end."""
+        end = start
+        while entries[end] is not END:
+            end += _USE
+        op: Op = entries[end + 1]
+        reads: list[int] = []
+        aliases: list[int] = []
+        writes: dict[int, None] = {}  # in order
+        for at in range(start, end, _USE):
+            role, key = entries[at], tuple(entries[at + 1 : at + _USE])
             view = self._views.get(key) or self._add_view(key, None if role is READ else op.site, recording)
-            if view not in written:
-                views[role].append(view)
             if role is WRITE:
-                written.add(view)
-        op.reads, op.writes, op.aliases = map(tuple, views.values())
-        return op
+                writes[view] = None
+            elif view not in writes:
+                (reads if role is READ else aliases).append(view)
+        op.reads, op.writes, op.aliases = tuple(reads), tuple(writes), tuple(aliases)
+        return end + 2
 
     def _add_view(self, key: tuple[Any, ...], made_at: Site | None, recording: Recording) -> int:
         storage, dtype, offset, sizes, strides = key
