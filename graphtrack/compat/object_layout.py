@@ -44,6 +44,9 @@ class Layout:
     def words(self, value: Any) -> list[list[int]]:
         """Addresses, in stages. Those of a stage are safe to read while the earlier stages are unchanged."""
         at = id(value)
+        if isinstance(value, dict):
+            assert self.dict_version is not None
+            return [[at + self.dict_version]]
         if isinstance(value, torch.Tensor):
             impl, dimensions = value._cdata, range(0, WORD * value.dim(), WORD)
             fields = (*self.impl_fields, *(start + step for start in (self.sizes, self.strides) for step in dimensions))
@@ -54,9 +57,6 @@ class Layout:
             ]
             return [[at + _TYPE, at + self.impl], [impl + field for field in fields], last]
         pointer = _dict_pointer(value)
-        if isinstance(value, dict):
-            assert self.dict_version is not None
-            return [[at + self.dict_version, *pointer]]
         if isinstance(value, list):
             items = _read(at + _ITEMS)
             return [[at + _TYPE, at + _LENGTH, at + _ITEMS, *pointer], [*range(items, items + WORD * len(value), WORD)]]
@@ -98,7 +98,7 @@ def _block(address: int, nbytes: int) -> list[int]:
 
 def _dict_pointer(value: object) -> list[int]:
     managed = type(value).__flags__ & 1 << 4  # Py_TPFLAGS_MANAGED_DICT: the pointer lies before the object
-    return [id(value) - 3 * WORD] if managed and not isinstance(value, dict) else []
+    return [id(value) - 3 * WORD] if managed else []
 
 
 def _changed(address: int, nbytes: int, change: Callable[[], object]) -> list[int]:

@@ -105,7 +105,10 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
     if type(value) is functools._lru_cache_wrapper:  # as in `@cache def get_model():`
         code = getattr(value.__wrapped__, "__code__", None)
         return _cached_value if code and not code.co_argcount and not is_installed(code.co_filename) else None
-    return next((_READERS[cls] for cls in type(value).__mro__ if cls in _READERS), None)
+    for cls in type(value).__mro__:
+        if cls in _READERS:
+            return _READERS[cls]
+    return None
 
 
 class Via(enum.Enum):

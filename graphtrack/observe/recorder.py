@@ -31,10 +31,6 @@ def serial(storage: UntypedStorage) -> int:
     return attributes.get(SERIAL) or attributes.setdefault(SERIAL, next_serial())  # type: ignore[no-any-return]
 
 
-def known_serial(storage: UntypedStorage) -> int | None:
-    return storage.__dict__.get(SERIAL)
-
-
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The memory of a strided tensor. None for sparse, nested, meta and wrapper tensors, which have none to show."""
     try:

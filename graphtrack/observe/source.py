@@ -47,28 +47,33 @@ class Source:
         self.body: list[str] = []
         self._name, self._parameters = name, ", ".join(parameters)
         self._constants: dict[str, Any] = {"miss": miss}
-        self._names: dict[int, str] = {}  # of the constants, by `id`
-        self._variables = {variable: name for name, variable in parameters.items()}
+        self._variables = list(parameters.values())  # kept alive, as the constants are, so that each `id` stays theirs
+        self._names = {id(variable): name for name, variable in parameters.items()}  # of both
         self._read: dict[str, str] = {}  # by expression, so that paths share their common steps
         self._next_name = map("v{}".format, itertools.count(1)).__next__
 
     def constant(self, value: Any) -> str:
-        if id(value) not in self._names:
-            self._constants[self._names.setdefault(id(value), f"c{len(self._constants)}")] = value
-        return self._names[id(value)]
+        if (name := self._names.get(id(value))) is None:
+            name = self._names[id(value)] = f"c{len(self._constants)}"
+            self._constants[name] = value
+        return name
 
     def define(self, variable: Variable, name: str) -> str:
         """Say under which name the caller's own lines provide `variable`."""
-        return self._variables.setdefault(variable, name)
+        self._variables.append(variable)
+        return self._names.setdefault(id(variable), name)
 
     def value(self, node: Any) -> str:
         """The name of a constant, or of a variable, which is evaluated here if it has not been yet."""
-        if not isinstance(node, Variable):
-            return self.constant(node)
-        if isinstance(node, Expr) and node not in self._variables:
-            text = self._spell(node.function, node.args)
-            self._variables[node] = self.read(text) if type(node) is Lookup else self._assign(self.body, text)
-        return self._variables[node]
+        if (name := self._names.get(id(node))) is not None:
+            return name
+        if type(node) is Lookup:
+            return self.define(node, self.read(self._spell(node.function, node.args)))
+        if type(node) is Expr:
+            return self.define(node, self._assign(self.body, self._spell(node.function, node.args)))
+        if issubclass(type(node), Variable):
+            raise KeyError(node)  # it is used before it is defined
+        return self.constant(node)
 
     def values(self, nodes: Iterable[Any]) -> str:
         return commas(map(self.value, nodes))
@@ -98,7 +103,7 @@ class Source:
             f"def make({commas(self._constants)}):",
             f" def {self._name}({self._parameters}):",
             "  try:",
-            *(f"   {line}" for line in self.checks or ["pass"]),
+            "   " + "\n   ".join(self.checks or ["pass"]),
             # A step of a path is gone: a key, an index, an attribute, or the contents of a cell.
             "  except (LookupError, AttributeError, TypeError, ValueError): return miss",
             *(f"  {line}" for line in self.body),
@@ -131,7 +136,7 @@ class Source:
 
 def commas(expressions: Iterable[str]) -> str:
     """Join with a comma after each, which is right for tuples of any length."""
-    return "".join([f"{expression}, " for expression in expressions])
+    return ", ".join([*expressions, ""])
 
 
 @functools.lru_cache(maxsize=256)  # the layers of a model all get the same text

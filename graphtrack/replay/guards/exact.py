@@ -15,10 +15,13 @@ from graphtrack.replay.guards.conditions import Guard, RegionGuards
 from graphtrack.replay.guards.fast_check import TensorCheck
 from graphtrack.replay.state.hints import contents
 from graphtrack.replay.state.lookups import ARGS, KWARGS, Lookups, address_of
-from graphtrack.replay.state.slots import ABSENT, Kind, Slot, is_value, same_value
+from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, is_value, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
 _CONTAINERS = (Kind.DICT, Kind.SEQUENCE, Kind.OBJECT)
+_LEAVES = (Kind.VALUE, Kind.IDENTITY, Kind.UNREAD)
+_UNWATCHED_KINDS = (Kind.SAME, Kind.ARRAY, Kind.SET)
+_UNWATCHED_TYPES = (collections.deque, threading.local, torch.Tensor)
 _WORTH_A_FAST_CHECK = 16  # tensors
 
 
@@ -56,47 +59,52 @@ def known_objects(snapshot: Snapshot) -> Iterator[tuple[weakref.ref[object], str
     """The objects that the guards know by identity, with their names. A graph must end when one of them dies."""
     for slot in snapshot.slots:
         # Built-in methods are made anew at each lookup, so a weak reference to one is of no use.
-        is_known = (slot.kind is Kind.IDENTITY or slot.parent is None) and not isinstance(slot.value, dict | type(len))
+        is_known = (slot.kind is Kind.IDENTITY or slot.parent is None) and not isinstance(slot.value, (dict, type(len)))
         if is_known and type(slot.value).__weakrefoffset__:
             yield weakref.ref(slot.value), f"`{slot.path}`"
 
 
 def _region(root: Slot, find: Lookups, uses: SlotUses, inline: list[Slot]) -> RegionGuards:
     """Those of a region's slots that the fast check cannot watch are added to `inline`."""
-    watched = dict(_watched(root, 0, uses, inline))
-    containers = [slot for slot in watched if slot.kind not in (Kind.VALUE, Kind.IDENTITY, Kind.UNREAD)]
-    values = [slot for slot in watched if slot.kind is Kind.VALUE and slot.parent and slot.parent.kind is not Kind.DICT]
+    stages: dict[Slot, int] = {}
+    _sort_out(root, 0, uses, stages, inline)
+    containers = [slot for slot in stages if slot.kind not in _LEAVES]
+    leaves = [slot for slot in stages if slot.kind in _LEAVES]
+    values = [slot for slot in leaves if slot.kind is Kind.VALUE and slot.parent and slot.parent.kind is not Kind.DICT]
     return RegionGuards(
-        tuple(_guards_of(watched, find, uses, exact=True)),
-        tuple(find[slot] for slot in containers),
-        tuple(watched[slot] for slot in containers),
-        tuple(find[slot] for slot in values),
+        tuple(_guards_of(stages, find, uses, exact=True)),
+        tuple(map(find.__getitem__, containers)),
+        tuple(map(stages.__getitem__, containers)),
+        tuple(map(find.__getitem__, values)),
     )
 
 
-def _watched(slot: Slot, stage: int, uses: SlotUses, inline: list[Slot]) -> Iterator[tuple[Slot, int]]:
-    value = slot.value
-    if slot.kind is Kind.TENSOR or _is_second_pointer(slot, uses):
+def _sort_out(slot: Slot, stage: int, uses: SlotUses, stages: dict[Slot, int], inline: list[Slot]) -> None:
+    """Add each slot of a subtree to `stages` if the fast check can watch it, and otherwise to `inline`."""
+    value, kind = slot.value, slot.kind
+    if is_tensor := _is_tensor(slot, uses):
         can_watch = id(value) in uses.by_pointer and id(value) not in uses.by_value and object_layout.can_watch(value)
     else:
-        is_empty_set = type(value) is set and not value and slot.kind is Kind.SET
-        can_watch = (is_empty_set or slot.kind not in (Kind.SAME, Kind.ARRAY, Kind.SET)) and slot.step != "read"
-        can_watch = can_watch and not isinstance(value, (collections.deque, threading.local, torch.Tensor))
+        can_watch = kind not in _UNWATCHED_KINDS or (type(value) is set and not value and kind is Kind.SET)
+        can_watch = can_watch and slot.step != "read"
+        can_watch = can_watch and (type(value) in PLAIN_DICTS or not isinstance(value, _UNWATCHED_TYPES))
     if not can_watch:
         inline += slot.subtree()
         return
-    yield slot, stage
-    for child in slot.children.values():
-        if slot.kind is Kind.TENSOR:
-            inline += child.subtree()
-        else:
-            yield from _watched(child, stage + object_layout.depth(value), uses, inline)
+    stages[slot] = stage
+    if is_tensor:
+        inline += [*slot.subtree()][1:]
+    elif slot.children:
+        stage += object_layout.depth(value)
+        for child in slot.children.values():
+            _sort_out(child, stage, uses, stages, inline)
 
 
-def _is_second_pointer(slot: Slot, uses: SlotUses) -> bool:
-    """A parameter seen again, in an optimizer say: its own address says more cheaply that it is the same."""
-    first = slot.first
-    return first is not None and id(slot.value) in uses.by_pointer and not (slot.argument or first.argument)
+def _is_tensor(slot: Slot, uses: SlotUses) -> bool:
+    """So is a parameter seen again, in an optimizer say: its own address says more cheaply that it is the same."""
+    if (first := slot.first) is None:
+        return slot.kind is Kind.TENSOR
+    return id(slot.value) in uses.by_pointer and not (slot.argument or first.argument)
 
 
 def _guards_of(slots: Collection[Slot], find: Lookups, uses: SlotUses, *, exact: bool = False) -> Iterator[Guard]:
@@ -104,7 +112,7 @@ def _guards_of(slots: Collection[Slot], find: Lookups, uses: SlotUses, *, exact:
     for slot in slots:
         if slot.write_only and slot in uses.replaced:
             continue
-        if not (slot.kind is Kind.TENSOR or _is_second_pointer(slot, uses)):
+        if not _is_tensor(slot, uses):
             yield _GUARDS[slot.kind](slot, find)
         elif id(slot.value) not in uses.padded and (first := tensors.setdefault(id(slot.value), slot)) is not slot:
             yield Guard("same", (find[slot], find[first]))  # Dynamo's check fails if it is given one tensor twice
@@ -153,7 +161,7 @@ def _dict(slot: Slot, find: Lookups) -> Guard:
             return _typed("absent keys", slot, find, keys.difference(entries))
         return _typed("present keys", slot, find, keys, keys.intersection(entries))
     if not entries:
-        return _typed("length", slot, find, 0)
+        return Guard("length", (find[slot], type(entries), 0))
     if all(map(is_value, entries)):
         return _typed("keys", slot, find, [*entries])
     return _typed("key ids", slot, find, [*map(id, entries)])

@@ -6,6 +6,7 @@ A difference proves nothing: it only sends that region to its own, exact check.
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
@@ -83,7 +84,7 @@ class StateCheck:
         layout = object_layout.layout()
         if layout is None or layout.dict_version is None:
             return
-        added: dict[int, tuple[list[int], list[int]]] = {}
+        added: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         alive, unwatched = [], []
         for index in self._unwatched:
             region = self._regions[index]
@@ -97,7 +98,7 @@ class StateCheck:
             alive.append(containers)
             for first, container in zip(region.stages, containers, strict=True):
                 for level, addresses in enumerate(layout.words(container), first):
-                    words, owners = added.setdefault(level, ([], []))
+                    words, owners = added[level]
                     words += addresses
                     owners += [index] * len(addresses)
         nothing = _Stage(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint64))

@@ -1,5 +1,6 @@
 """A digest of each slot, to tell whether a call meets a state that has been warmed up, and if not, what differs."""
 
+import functools
 import reprlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ class Digest(NamedTuple):
 
 
 Fingerprint = dict[str, Digest]
+_dict_digest = functools.lru_cache(functools.partial(Digest, Kind.DICT))  # most slots are a module's empty dicts
 
 
 @uncollected()
@@ -39,7 +41,10 @@ def fingerprint_of(snapshot: Snapshot, hints: Hints, padding: Padding | None) ->
         value, kind = slot.value, slot.kind
         if slot.write_only or slot.append_only or slot.parent is None:
             continue
-        if kind is Kind.TENSOR or kind is Kind.ARRAY:
+        if kind is Kind.DICT:
+            if slot.keys is None:
+                digests[slot.path] = _dict_digest(len(value))
+        elif kind is Kind.TENSOR or kind is Kind.ARRAY:
             planned = slot in padded or hints.is_planned(slot)
             valued = slot.path in hints.valued
             if kind is Kind.ARRAY:
@@ -51,7 +56,7 @@ def fingerprint_of(snapshot: Snapshot, hints: Hints, padding: Padding | None) ->
             digests[slot.path] = Digest(kind, type(value).__name__, id(value))
         elif kind is Kind.SAME:
             digests[slot.path] = Digest(kind, slot.first and slot.first.path)
-        elif kind is not Kind.DICT or slot.keys is None:
+        else:
             digests[slot.path] = Digest(kind, content_of(value))
     return digests
 

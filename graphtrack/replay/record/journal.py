@@ -13,7 +13,7 @@ from graphtrack.compat import autograd
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state.hints import contents
-from graphtrack.replay.state.slots import ABSENT, Kind, Slot, attribute, is_value, same_value
+from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, attribute, is_value, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
 
@@ -100,11 +100,13 @@ class Journal:
         for slot in reversed(snapshot.slots):  # children first, so that tuples are rebuilt from the inside
             if type(slot.value) is weakref.ref and id(slot.value()) in self.replacements:  # as an RNN keeps them
                 self.replacements[id(slot.value)] = weakref.ref(self.replacements[id(slot.value())])
-            elif slot.kind is Kind.SEQUENCE and isinstance(slot.value, tuple):
+            elif issubclass(type(slot.value), tuple) and slot.kind is Kind.SEQUENCE:
                 items = [self.replacements.get(id(item), item) for item in slot.value]
                 if any(new is not old for new, old in zip(items, slot.value, strict=True)):
                     self.replacements[id(slot.value)] = tuple_like(type(slot.value), items)
         for slot in snapshot.slots:
+            if id(slot.value) not in self.replacements and slot.step != "attr":
+                continue
             value, parent = self.current(slot), slot.parent
             if parent is snapshot.args:
                 args[slot.key] = value
@@ -177,6 +179,8 @@ class Journal:
         for slot, before in self._before.items():
             now = self.current(slot)
             if slot.kind is Kind.DICT:
+                if type(now) in PLAIN_DICTS and not (before or now):
+                    continue
                 for key in [*before, *(key for key in list(now) if key not in before)]:
                     old, new = before.get(key, ABSENT), dict.get(now, key, ABSENT)
                     # A key that the call's code never names was changed by another thread.
@@ -200,7 +204,9 @@ class Journal:
                 yield Obstacle(
                     f"it changes `{slot.path}.requires_grad`", "Do that before the call, or on a `.detach()`."
                 )
-        for slot, before in self._before.items():
+        for slot in self.snapshot.of_kind(Kind.ARRAY, Kind.SET):
+            if (before := self._before.get(slot)) is None:
+                continue
             if slot.kind is Kind.ARRAY and contents(slot.value) != contents(before):
                 slot.value[...] = before
                 yield Obstacle(f"it writes the numpy array `{slot.path}`", "Keep that state in a tensor.")

@@ -28,12 +28,11 @@ from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state import slots
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.lookups import Lookups
-from graphtrack.replay.state.slots import ABSENT, Kind, is_value
+from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, is_value
 from graphtrack.replay.state.walk import MAX_DEPTH
 
 ROWS = Variable()  # of a padded call
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_BASES = (object, *_DICTS, list, collections.deque, types.SimpleNamespace)
+_BASES = (object, *PLAIN_DICTS, list, collections.deque, types.SimpleNamespace)
 
 
 class NewTensor(Variable, frozen=True):

@@ -28,12 +28,11 @@ class Lookups(dict[Slot, Variable]):
 def _step(slot: Slot, owner: object, parent: Variable) -> Lookup:
     """None of these runs a subclass's own code."""
     if slot.step == "item":
-        base = next(kind for kind in (dict, *SEQUENCES) if isinstance(owner, kind))
-        if type(owner) is base:
+        if type(owner) is dict or type(owner) in SEQUENCES:
             return Lookup(operator.getitem, (parent, slot.key))
-        if base is dict:
+        if isinstance(owner, dict):
             return Lookup(dict.get, (parent, slot.key, ABSENT))
-        return Lookup(base.__getitem__, (parent, slot.key))
+        return Lookup(next(base for base in SEQUENCES if isinstance(owner, base)).__getitem__, (parent, slot.key))
     if slot.step == "nth":
         return Lookup(operator.getitem, (Lookup(list, (Lookup("method", (parent, "values")),)), slot.key))
     if slot.step != "attr":

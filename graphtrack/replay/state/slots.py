@@ -16,6 +16,7 @@ from graphtrack.observe.children import ABSENT, SEQUENCES, attribute, class_name
 __all__ = ["ABSENT", "SEQUENCES", "attribute", "class_namespace", "members"]
 
 Step = Literal["root", "item", "nth", "attr", "namespace", "read"]
+PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 class Kind(enum.Enum):
@@ -42,9 +43,9 @@ class Slot:
     parent: "Slot | None"
     step: Step
     key: Any
-    argument: str | None  # the parameter that it came through, unless a module or the like lies on the way
-    kind: Kind = Kind.VALUE
+    argument: str | None = None  # the parameter that it came through, unless a module or the like lies on the way
     depth: int = 0
+    kind: Kind = Kind.VALUE
     children: dict[Any, "Slot"] = field(default_factory=dict)
     keys: frozenset[Any] | None = None  # of a dict: those whose presence matters, or None for all
     append_only: bool = False  # of a list: the call never looks at its items

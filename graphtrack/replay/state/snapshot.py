@@ -26,6 +26,7 @@ class Snapshot:
     slots: list[Slot] = field(default_factory=list)  # parents first
     obstacle: Obstacle | None = None
     names_size: int = 0  # of the names that it was taken with
+    _by_kinds: dict[tuple[Kind, ...], list[Slot]] = field(default_factory=dict)
 
     def __del__(self) -> None:
         # Parents and children refer to each other, and the user's tensors must not wait for the collector.
@@ -50,6 +51,7 @@ class Snapshot:
             elif twin.kind is slot.kind:
                 twin.keys, twin.append_only = slot.keys, slot.append_only
             twins[slot] = twin
+        self._by_kinds.clear()
         self.obstacle, self.names_size = self.obstacle or wider.obstacle, wider.names_size
 
     def padded(self, padding: Padding | None) -> list[Slot]:
@@ -57,7 +59,9 @@ class Snapshot:
         return [(self.kwargs if isinstance(key, str) else self.args).children["item", key] for key in keys]
 
     def of_kind(self, *kinds: Kind) -> list[Slot]:
-        return [slot for slot in self.slots if slot.kind in kinds]
+        if kinds not in self._by_kinds:
+            self._by_kinds[kinds] = [slot for slot in self.slots if slot.kind in kinds]
+        return self._by_kinds[kinds].copy()
 
 
 @dataclass(frozen=True, slots=True)

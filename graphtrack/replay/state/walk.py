@@ -29,17 +29,17 @@ from graphtrack.observe.sites import is_library
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
-from graphtrack.replay.state.slots import Kind, Slot, Step, is_value
+from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value
 from graphtrack.replay.state.snapshot import Snapshot, Subject, Transparent
 
 MAX_SLOTS, MAX_DEPTH = 100_000, 64
 OWN_WRAPPERS = "_graphtrack_methods"  # the attribute in which an instance keeps the wrappers of its methods
 
 _FIELDS = children.CALLABLE_FIELDS | {types.CellType: ("cell_contents",), property: ("fget",)}
+_CONTAINERS = ((np.ndarray, Kind.ARRAY), (dict, Kind.DICT), (SEQUENCES, Kind.SEQUENCE), ((set, bytearray), Kind.SET))
 _OPAQUE = (logging.Logger, logging.Handler, torch.Generator, torch.Stream, torch.Event)
 _CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
 _FIXED = {"__annotations__", "__dataclass_fields__"}  # written once, when a class is made
-_PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 @uncollected()
@@ -68,10 +68,11 @@ class _Walk:
         self.attributes = frozenset(names.loaded | names.called | nn_modules.BOOKKEEPING) - _FIXED
         self.seen: dict[int, Slot] = {}
         self.rooted: dict[int, Slot] = {}
+        self.classes: set[int] = set()  # those whose bases have been looked at
         self.paths: set[str] = set()
         self.pending: collections.deque[Callable[[], None]] = collections.deque()
         self.snapshot = Snapshot(
-            Slot("args", (), None, "root", 0, None, Kind.SEQUENCE), Slot("kwargs", {}, None, "root", 1, None, Kind.DICT)
+            Slot("args", (), None, "root", 0, kind=Kind.SEQUENCE), Slot("kwargs", {}, None, "root", 1, kind=Kind.DICT)
         )
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
@@ -124,19 +125,20 @@ class _Walk:
     # Regions.
 
     def root(self, value: object, path: str, kind: Kind) -> Slot:
-        slot = self.rooted[id(value)] = Slot(path, value, None, "root", None, None, kind)
+        slot = self.rooted[id(value)] = Slot(path, value, None, "root", None, kind=kind)
         self.snapshot.regions.append(slot)
         self.snapshot.slots.append(slot)
         return slot
 
     def region(self, value: Any, path: str) -> None:
         """Look inside an object that is known by identity, unless nothing in it concerns the call."""
-        if id(value) in self.rooted or not self.subject.has_state:
+        if id(value) in self.rooted or id(value) in self.classes or not self.subject.has_state:
             return
         if isinstance(value, types.ModuleType):
             if not is_library(vars(value).get("__file__") or "<frozen>") or value.__name__ == "__main__":
                 self.namespace(vars(value), self.attributes)
         elif isinstance(value, type):
+            self.classes.add(id(value))
             for cls in value.__mro__:
                 if id(cls) not in self.rooted and not _is_library_module(str(cls.__module__)):
                     self.pending.append(functools.partial(self.expand_class, self.root(cls, cls.__name__, Kind.OBJECT)))
@@ -173,13 +175,11 @@ class _Walk:
     def expand_class(self, slot: Slot) -> None:
         namespace = self.place(slot, "namespace", None, children.class_namespace(slot.value), f"vars({slot.path})")
         namespace.kind = Kind.DICT
-        whole = slot.value in self.names.reflected
+        whole, traced = slot.value in self.names.reflected, _TRACED_METHODS if self.names.traced else ()
         methods = {
             name
             for name, value in namespace.value.items()
-            if id(getattr(value, "__code__", None) if isinstance(value, types.FunctionType) else None)
-            in self.names.codes
-            or (self.names.traced and isinstance(value, types.FunctionType) and name in _TRACED_METHODS)
+            if (isinstance(value, types.FunctionType) and (id(value.__code__) in self.names.codes or name in traced))
             or (whole and not name.startswith("_"))
         }
         namespace.keys = self.attributes | methods if methods - self.attributes else self.attributes
@@ -211,9 +211,7 @@ class _Walk:
         while unique in self.paths:
             unique = f"{path}#{(copies := copies + 1)}"
         self.paths.add(unique)
-        slot = parent.children[step, key] = Slot(
-            unique, value, parent, step, key, parent.argument, Kind.VALUE, parent.depth + 1
-        )
+        slot = parent.children[step, key] = Slot(unique, value, parent, step, key, parent.argument, parent.depth + 1)
         self.snapshot.slots.append(slot)
         return slot
 
@@ -231,14 +229,16 @@ class _Walk:
             self.refuse(
                 f"it can reach more than {MAX_SLOTS:,} values, `{path}` among them", "Pass in only what it needs."
             )
-        elif is_value(value):
-            slot.kind = Kind.VALUE
+        elif not (is_dict := type(value) in PLAIN_DICTS) and is_value(value):
+            return
         elif not read:
             slot.kind = Kind.UNREAD
         elif (first := self.seen.get(id(value))) is not None:
             slot.kind, slot.first = Kind.SAME, first
             if first.keys is not None or first.append_only:  # it may be used in more ways through this slot
                 self.expand(first, keys)
+        elif is_dict and not value and keys is None and slot.depth <= MAX_DEPTH:
+            slot.kind, self.seen[id(value)] = Kind.DICT, slot  # a module has a dozen of these
         else:
             slot.kind = self.kind_of(slot)
             if slot.kind is Kind.IDENTITY:
@@ -256,7 +256,7 @@ class _Walk:
     def kind_of(self, slot: Slot) -> Kind:
         value = slot.value
         cls = type(value)
-        if cls in _PLAIN_DICTS:
+        if cls in PLAIN_DICTS:
             return Kind.DICT
         if issubclass(cls, torch.Tensor):
             if dispatcher.dispatches(cls):
@@ -267,11 +267,9 @@ class _Walk:
                 self.refuse(f"`{slot.path}` is not a dense tensor", "Use dense tensors.")
                 return Kind.IDENTITY
             return Kind.TENSOR
-        for kinds, kind in ((np.ndarray, Kind.ARRAY), (dict, Kind.DICT), (SEQUENCES, Kind.SEQUENCE)):
-            if issubclass(cls, kinds):
+        for bases, kind in _CONTAINERS:
+            if issubclass(cls, bases):
                 return kind
-        if issubclass(cls, set | bytearray):
-            return Kind.SET
         if issubclass(cls, _CONSUMED):
             # `x.data` somewhere in the call says nothing about an iterator in `self.data`.
             if "next" in self.names.own or not hasattr(torch.Tensor, str(slot.key)):
@@ -286,7 +284,7 @@ class _Walk:
             or _is_container_method(value)
         ):
             return Kind.OBJECT
-        if not self.has_inside(value) or issubclass(cls, type | types.ModuleType | Transparent):
+        if not self.has_inside(value) or issubclass(cls, (type, types.ModuleType, Transparent)):
             return Kind.IDENTITY
         by_content = slot.path in self.loose or (slot.argument is not None and not issubclass(cls, _STATEFUL))
         return Kind.OBJECT if by_content or not _can_weakref(value) else Kind.IDENTITY
@@ -299,11 +297,11 @@ class _Walk:
 
     def expand(self, slot: Slot, keys: Keys, *, fresh: bool = False) -> None:
         value, cls = slot.value, type(slot.value)
-        if cls in _PLAIN_DICTS and not value and keys is None:  # a module has a dozen of these
+        if cls in PLAIN_DICTS and not value and keys is None:
             slot.keys = None
             return
         if slot.kind is Kind.DICT:
-            self.expand_dict(slot, keys if cls in _PLAIN_DICTS else None, fresh)
+            self.expand_dict(slot, keys if cls in PLAIN_DICTS else None, fresh)
         elif slot.kind is Kind.SEQUENCE:
             slot.append_only = (
                 keys == frozenset([APPEND]) and cls in (list, collections.deque) and (fresh or slot.append_only)
@@ -372,16 +370,16 @@ class _Walk:
     def add_attributes(self, slot: Slot, owner: str, *, is_global: bool = False) -> None:
         names = self.names
         for name, value in list(slot.value.items()):
-            path = f"{owner}.{name}" if owner else name
-            if name == OWN_WRAPPERS:
+            if not (slot.keys is None or name in slot.keys or name in names.stored) or name == OWN_WRAPPERS:
                 continue
+            path = f"{owner}.{name}" if owner else name
             if slot.keys is None:
                 self.add(slot, "item", name, value, path)
             elif name in slot.keys:
                 only_called = name in names.called and name not in names.loaded and not is_global
                 if not only_called or callable(value) or type(value) in _FIELDS:  # `optimizer.step()` is no `self.step`
                     self.add(slot, "item", name, value, path, names.keys.get(name))
-            elif name in names.stored:
+            else:
                 self.add(slot, "item", name, value, path, read=False)
 
 
