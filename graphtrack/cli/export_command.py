@@ -9,9 +9,9 @@ from graphtrack.liveness import Liveness
 from graphtrack.liveness.files import write_atomically
 from graphtrack.liveness.graph import around
 from graphtrack.liveness.text import printable
+from graphtrack.report.memory_viz import to_snapshot
 from graphtrack.report.nodes import to_dot, to_graphml
 from graphtrack.report.perfetto import to_perfetto
-from graphtrack.report.snapshot import to_snapshot
 from graphtrack.report.why import find_storages
 
 _FORMATS = {

@@ -27,7 +27,7 @@ MEMORY.flags.writeable = False
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Offsets:
     dict_version: int | None  # None where only tensors can be watched: from Python 3.13 on
     impl: int  # in the Python tensor
     impl_fields: tuple[int, ...]  # storage, autograd metadata, rank, offset, dtype, dispatch keys
@@ -107,7 +107,7 @@ def _changed(address: int, nbytes: int, change: Callable[[], object]) -> list[in
     return [WORD * at for at, (old, new) in enumerate(zip(before, _block(address, nbytes), strict=True)) if old != new]
 
 
-def _find_layout() -> Layout:
+def _find_layout() -> Offsets:
     entries = {"key": 1}
     versions = _changed(id(entries), dict.__basicsize__, lambda: entries.update(key=2))
     tensor = torch.empty(4096, dtype=torch.float32, device="cpu").as_strided((7, 11), (131, 3), 17)
@@ -122,7 +122,7 @@ def _find_layout() -> Layout:
     meta = _read(plain._cdata + autograd)
     flag = _first_change(meta, plain)
     history, *_ = _changed(meta, flag, lambda: _give_history(plain))
-    return Layout(
+    return Offsets(
         dict_version=versions[0] if len(versions) == 1 else None,
         impl=WORD * _block(id(tensor), torch._C.TensorBase.__basicsize__).index(impl),
         impl_fields=(storage_at, autograd, sizes - WORD, offset, offset + 2 * WORD, keys),
@@ -148,7 +148,7 @@ def _first_change(meta: int, tensor: torch.Tensor) -> int:
     raise ValueError("requires_grad was not found")
 
 
-class _Probe:
+class _Specimen:
     field = 0
 
     def store(self, value: int) -> None:
@@ -159,7 +159,7 @@ Experiment = tuple[object, Callable[[Any], object]]
 
 
 def _container_experiments() -> Iterable[Experiment]:
-    probe = _Probe()
+    probe = _Specimen()
     for count in range(200):  # until the interpreter has specialized the store
         vars(probe)
         probe.store(count)
@@ -190,14 +190,14 @@ def _tensor_experiments() -> Iterable[Experiment]:
     yield matrix(), lambda tensor: torch._C._set_neg(tensor, True)
 
 
-def _reveals(found: Layout, value: object, change: Callable[[Any], object]) -> bool:
+def _reveals(found: Offsets, value: object, change: Callable[[Any], object]) -> bool:
     stages = [(stage, [*map(_read, stage)]) for stage in found.words(value)]
     change(value)
     return any([*map(_read, stage)] != before for stage, before in stages)
 
 
 @functools.cache
-def layout() -> Layout | None:
+def layout() -> Offsets | None:
     if sysconfig.get_config_var("Py_GIL_DISABLED") or ctypes.sizeof(ctypes.c_void_p) != WORD:
         return None
     try:

@@ -56,7 +56,7 @@ _Dump: Any = msgspec.defstruct(
 )
 
 
-class _Header(msgspec.Struct):
+class _Envelope(msgspec.Struct):
     format: Any = None
     version: Any = None
 
@@ -146,7 +146,7 @@ def _as_utf8(data: bytearray) -> bytes | bytearray:
 
 
 def _decode(data: bytes | bytearray) -> Recording:
-    header = msgspec.json.decode(data, type=_Header)
+    header = msgspec.json.decode(data, type=_Envelope)
     if header.format != FORMAT:
         raise GraphtrackError(f'it is not a graphtrack dump: it lacks "format": "{FORMAT}"')
     if type(header.version) is not int or header.version < 1:

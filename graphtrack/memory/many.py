@@ -24,7 +24,7 @@ _MAX_PLANS = 256
 _LOWEST_ADDRESS = 1 << 38
 
 
-class _Plan(NamedTuple):
+class _CopyBatch(NamedTuple):
     launch: Launch
     cuda_index: int | None
     layouts: tuple[_Layout, ...]
@@ -32,9 +32,9 @@ class _Plan(NamedTuple):
 
 
 # A graph that recorded a launch reads its table at every replay, and nothing says when that graph is gone.
-_captured_plans: dict[int, _Plan] = {}
+_captured_plans: dict[int, _CopyBatch] = {}
 # Describing the layouts costs several times more than checking them, so the first target suggests a plan.
-_recent: dict[tuple[int, int], tuple[Callable[..., bool], _Plan]] = {}
+_recent: dict[tuple[int, int], tuple[Callable[..., bool], _CopyBatch]] = {}
 
 
 def copy_many(targets: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
@@ -111,13 +111,13 @@ _copy_many_op = torch.library.custom_op(
 )
 
 
-def _any_released(addresses: list[int], plan: _Plan) -> bool:
+def _any_released(addresses: list[int], plan: _CopyBatch) -> bool:
     """Whether a tensor may lie in a storage that was resized to nothing: its address is then only its offset."""
     return min(itertools.compress(addresses, plan.lengths), default=_LOWEST_ADDRESS) < _LOWEST_ADDRESS
 
 
 @functools.lru_cache(_MAX_PLANS)
-def _plan(layouts: tuple[_Layout, ...]) -> _Plan:
+def _plan(layouts: tuple[_Layout, ...]) -> _CopyBatch:
     device = layouts[0][3]
     for index, (_, _, _, other) in enumerate(layouts):
         if other != device or other.type not in ("cpu", "cuda"):
@@ -136,10 +136,10 @@ def _plan(layouts: tuple[_Layout, ...]) -> _Plan:
             )
         copies.append(Copy(tuple(sizes), dtype.itemsize, target_strides, source_strides))
     lengths = [extent(sizes, strides) * dtype.itemsize for sizes, strides, dtype, _ in layouts]
-    return _Plan(copier(copies, device), device.index if device.type == "cuda" else None, layouts, lengths)
+    return _CopyBatch(copier(copies, device), device.index if device.type == "cuda" else None, layouts, lengths)
 
 
-def _endangered_sources(addresses: list[int], plan: _Plan) -> set[int]:
+def _endangered_sources(addresses: list[int], plan: _CopyBatch) -> set[int]:
     """The sources that a target would overwrite. Refuses targets that overlap each other."""
 
     def span(index: int) -> Span:

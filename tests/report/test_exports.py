@@ -13,9 +13,9 @@ import networkx as nx
 import pytest
 from torch.cuda import _memory_viz
 
+from graphtrack.report.memory_viz import to_snapshot
 from graphtrack.report.nodes import to_dot, to_graphml
 from graphtrack.report.perfetto import to_perfetto
-from graphtrack.report.snapshot import to_snapshot
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 

@@ -16,7 +16,7 @@ from graphtrack.observe.fast_path import watched_calls
 from graphtrack.replay.autograd.saving import Recycling
 from graphtrack.replay.guards.fast_check import StorageCheck
 from graphtrack.replay.runtime.arena import aligned
-from graphtrack.replay.runtime.pool import Pool
+from graphtrack.replay.runtime.pool import ReplayPool
 from graphtrack.triton_kernels import Copy
 
 Block = tuple[torch.device, int, int]  # with its address and length
@@ -37,7 +37,7 @@ class Activations:
     """
 
     def __init__(
-        self, name: str, owner: object, pool: Pool, *, blocks: Iterable[Block], saved: list[Tensor],
+        self, name: str, owner: object, pool: ReplayPool, *, blocks: Iterable[Block], saved: list[Tensor],
         outside: dict[UntypedStorage, str], inputs: dict[int, str], memory: object, recycling: Recycling | None,
         is_padded: bool, is_compiled: bool,
     ) -> None:  # fmt: skip

@@ -12,7 +12,7 @@ from graphtrack.compat.storage import Unobserved
 from graphtrack.observe.recorder import Recorder, storage_of
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.cuda import block_states, live_blocks, release_cache
-from graphtrack.replay.runtime.pool import Need, Pool
+from graphtrack.replay.runtime.pool import Need, ReplayPool
 from graphtrack.replay.runtime.window import Window
 
 
@@ -62,7 +62,7 @@ class Recycling:
     and each `Saved` owns its block until its last read.
     """
 
-    def __init__(self, pool: Pool, saved: Iterable[Saved]) -> None:
+    def __init__(self, pool: ReplayPool, saved: Iterable[Saved]) -> None:
         assert pool.cuda is not None
         self._pool, self._cuda = pool, pool.cuda
         self._blocks = live_blocks(pool.cuda.handle)
@@ -71,7 +71,7 @@ class Recycling:
         self._saved = [(one, storage.data_ptr()) for one, storage in plain if storage.data_ptr() in self._blocks]
 
     @staticmethod
-    def is_possible(pool: Pool) -> bool:
+    def is_possible(pool: ReplayPool) -> bool:
         return pool.cuda is not None and block_states(pool.cuda.handle) <= {"inactive", "active_allocated"}
 
     def restart(self) -> None:
@@ -79,7 +79,7 @@ class Recycling:
         for saved, _ in self._saved:
             saved.reads, saved.most_reads = 0, max(saved.reads, saved.most_reads)
 
-    def pool(self, device: torch.device, need: Need) -> Pool | None:
+    def pool(self, device: torch.device, need: Need) -> ReplayPool | None:
         """None if somebody owns a block, as a `ctx` attribute does: going back to the forward's state would free it."""
         if device != self._pool.device or self._cuda.broken or block_states(self._cuda.handle) != {"inactive"}:
             return None
@@ -88,7 +88,7 @@ class Recycling:
         return self._pool.annex(need.arena_nbytes)
 
     @contextlib.contextmanager
-    def lending(self, pool: Pool, recorder: Recorder) -> Iterator[None]:
+    def lending(self, pool: ReplayPool, recorder: Recorder) -> Iterator[None]:
         if pool.cuda is not self._cuda:
             yield
             return

@@ -14,7 +14,7 @@ from graphtrack.observe.source import Expr, Variable
 from graphtrack.replay.guards.conditions import Guard
 from graphtrack.replay.record.host_ops import HostOp
 from graphtrack.replay.record.results import NewTensor, Output, Store
-from graphtrack.replay.runtime.pool import Need, Pool
+from graphtrack.replay.runtime.pool import Need, ReplayPool
 from graphtrack.triton_kernels import Copy
 
 
@@ -94,7 +94,7 @@ class ReplayPlan:
     watched: tuple[tuple[weakref.ref[Any], str], ...]  # the graph ends when one of these dies; with their names
     swap: tuple[Guard, Expr] | None  # moves a new cache to where the steps expect it; see `address_swap`
     memory: tuple[object, ...]  # what its own addresses lie in
-    pool: Pool
+    pool: ReplayPool
     need: Need
     owner: object  # stands for the wrapper
     groups: set[str]  # of its collectives; its backward adds its own

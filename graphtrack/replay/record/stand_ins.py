@@ -20,7 +20,7 @@ from graphtrack.observe.recorder import Recorder, serial
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record.arrays import WatchedArray
 from graphtrack.replay.runtime.arena import aligned, byte_buffer
-from graphtrack.replay.runtime.pool import Pool
+from graphtrack.replay.runtime.pool import ReplayPool
 from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Kind, Slot
@@ -116,7 +116,14 @@ class StandIns:
     """Gives each buffer its address, and each member a stand-in. Those on the CPU have the real values."""
 
     def __init__(
-        self, buffers: list[Buffer], pool: Pool, snapshot: Snapshot, hints: Hints, recorder: Recorder, *, leaves: bool
+        self,
+        buffers: list[Buffer],
+        pool: ReplayPool,
+        snapshot: Snapshot,
+        hints: Hints,
+        recorder: Recorder,
+        *,
+        leaves: bool,
     ) -> None:
         self._snapshot, self._hints = snapshot, hints
         self.buffers: list[Buffer] = []

@@ -18,7 +18,7 @@ from graphtrack.replay.record.observers import CudaCapture
 from graphtrack.replay.record.results import NewTensor, Output, Store
 from graphtrack.replay.record.stand_ins import Buffer
 from graphtrack.replay.record.warmup import Warmup
-from graphtrack.replay.runtime.pool import Need, Pool
+from graphtrack.replay.runtime.pool import Need, ReplayPool
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Slot
@@ -58,7 +58,7 @@ class Trace(Struct, frozen=True):
     job: Job
     recorder: Recorder
     find: Lookups
-    pool: Pool
+    pool: ReplayPool
     need: Need
     cuda: CudaCapture | None
     # Inputs.

@@ -1,6 +1,6 @@
 """Graphs with collectives end with their process groups, and first: NCCL waits for the graphs that use a communicator.
 
-Until then they never give way to another graph. See `Pool.retire`.
+Until then they never give way to another graph. See `ReplayPool.retire`.
 """
 
 import atexit
@@ -12,15 +12,15 @@ from typing import Any
 from graphtrack.compat import distributed
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, device_lock, holding
-from graphtrack.replay.runtime.pool import Pool
+from graphtrack.replay.runtime.pool import ReplayPool
 
 # By the name of a group. A CUDA graph outlives its cache entry while an output of it has a history.
-_users: dict[str, weakref.WeakKeyDictionary[CudaGraph, weakref.ref[Pool]]] = {}
+_users: dict[str, weakref.WeakKeyDictionary[CudaGraph, weakref.ref[ReplayPool]]] = {}
 # Their memory goes back after a wait for their last replay, which may hang until the abort is over.
 _aborted: list[CudaGraph] = []
 
 
-def join_groups(cuda: CudaGraph, pool: Pool, groups: Iterable[str]) -> None:
+def join_groups(cuda: CudaGraph, pool: ReplayPool, groups: Iterable[str]) -> None:
     for name in groups:
         cuda.groups.add(name)
         _aborted.clear()
@@ -30,7 +30,7 @@ def join_groups(cuda: CudaGraph, pool: Pool, groups: Iterable[str]) -> None:
         _users[name][cuda] = weakref.ref(pool)
 
 
-def joining_later(cuda: CudaGraph, pool: Pool, expected: set[str]) -> Callable[[set[str]], None]:
+def joining_later(cuda: CudaGraph, pool: ReplayPool, expected: set[str]) -> Callable[[set[str]], None]:
     """For a forward, whose backward dies with it. What is called with the groups also adds them to `expected`."""
     forward = weakref.ref(cuda)
 

@@ -43,7 +43,7 @@ class Spillable(Protocol):
         """Copy what the pool holds for this lease elsewhere."""
 
 
-class Pool:
+class ReplayPool:
     """It lives as long as its graphs do."""
 
     def __init__(
@@ -63,16 +63,16 @@ class Pool:
         self.arena = byte_buffer(size.arena_nbytes, device)
         self._evictions: Counter[object] = Counter()  # by the owner that made another's lease move out
         self._scratch: Callable[[], torch.Tensor | None] = _nobody
-        self._annex: Callable[[], Pool | None] = _nobody
+        self._annex: Callable[[], ReplayPool | None] = _nobody
 
     def fits(self, need: Need) -> bool:
         return all(has >= wants for has, wants in zip(self.size, need, strict=True))
 
-    def annex(self, arena_nbytes: int) -> "Pool":
+    def annex(self, arena_nbytes: int) -> "ReplayPool":
         """The same room for intermediates, for backwards. It has its own arena: their forwards' inputs are in this."""
         annex = self._annex()
         if annex is None or annex.size.arena_nbytes < arena_nbytes:
-            self._annex = weakref.ref(annex := Pool(self.device, Need(_rounded(arena_nbytes)), None, self.cuda))
+            self._annex = weakref.ref(annex := ReplayPool(self.device, Need(_rounded(arena_nbytes)), None, self.cuda))
         return annex
 
     def scratch(self, nbytes: int) -> torch.Tensor:
@@ -129,7 +129,9 @@ def _nobody() -> None:
     return None
 
 
-_pools: defaultdict[torch.device, weakref.WeakValueDictionary[int, Pool]] = defaultdict(weakref.WeakValueDictionary)
+_pools: defaultdict[torch.device, weakref.WeakValueDictionary[int, ReplayPool]] = defaultdict(
+    weakref.WeakValueDictionary
+)
 
 
 def _rounded(nbytes: int) -> int:
@@ -138,7 +140,7 @@ def _rounded(nbytes: int) -> int:
     return -(-nbytes // _STEP_NBYTES) * _STEP_NBYTES
 
 
-def pool_for(device: torch.device, need: Need, owner: object | None, groups: frozenset[str]) -> Pool:
+def pool_for(device: torch.device, need: Need, owner: object | None, groups: frozenset[str]) -> ReplayPool:
     """The shared pool, or for an `owner` one to lease: its own, or else one that is not on lease."""
     pools = [pool for pool in _pools[device].values() if bool(pool.owners) == (owner is not None)]
     pools = [pool for pool in pools if pool.groups == groups and (pool.cuda is None or not pool.cuda.broken)]
@@ -154,7 +156,7 @@ def pool_for(device: torch.device, need: Need, owner: object | None, groups: fro
         size = Need(*map(max, size, pool.size))
         pool.retire("its pool was replaced by a larger one")
     del pool, pools  # the old memory goes before the new comes
-    pool = Pool(device, size, owner, groups=groups)
+    pool = ReplayPool(device, size, owner, groups=groups)
     _pools[device][pool.id] = pool
     return pool
 

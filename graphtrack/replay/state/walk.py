@@ -49,7 +49,7 @@ def take_snapshot(
     """Objects at the paths in `loose` are known by content, not by identity."""
     while True:
         size = names.size
-        snapshot = _Walk(subject, names, loose).run(args, kwargs)
+        snapshot = _SlotWalk(subject, names, loose).run(args, kwargs)
         if names.size == size:  # else the walk met more code that torch.compile may have traced
             snapshot.names_size = size
             return snapshot
@@ -61,7 +61,7 @@ def _is_library_module(name: str) -> bool:
     return module is not None and name != "__main__" and is_library(getattr(module, "__file__", None) or "<frozen>")
 
 
-class _Walk:
+class _SlotWalk:
     def __init__(self, subject: Subject, names: Names, loose: set[str]) -> None:
         self.subject, self.names, self.loose = subject, names, loose
         self.grads = names.runs_backward or "grad" in names.loaded or "grad" in names.stored

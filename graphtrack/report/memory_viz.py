@@ -11,7 +11,7 @@ from graphtrack.liveness.text import printable
 
 
 @dataclass(slots=True)
-class _Segment:
+class _ShownSegment:
     start: int
     end: int
     pool: int | None
@@ -49,11 +49,13 @@ def _number_devices(devices: set[str]) -> dict[str, int]:
     return cuda | {device: number for number, device in others}
 
 
-def _segments(storages: list[Storage], pools: list[Pool]) -> list[_Segment]:
+def _segments(storages: list[Storage], pools: list[Pool]) -> list[_ShownSegment]:
     """Every allocation must lie in a segment, so memory outside the pools gets segments that just fit it."""
-    spans = [_Segment(s.address, s.address + s.nbytes, pool.id) for pool in pools for s in pool.segments if s.nbytes]
-    spans += [_Segment(s.address, s.address + s.nbytes, None, [s] if s.died is None else []) for s in storages]
-    merged: list[_Segment] = []
+    spans = [
+        _ShownSegment(s.address, s.address + s.nbytes, pool.id) for pool in pools for s in pool.segments if s.nbytes
+    ]
+    spans += [_ShownSegment(s.address, s.address + s.nbytes, None, [s] if s.died is None else []) for s in storages]
+    merged: list[_ShownSegment] = []
     for span in sorted(spans, key=lambda span: span.start):
         if merged and span.start < (last := merged[-1]).end:
             last.end = max(last.end, span.end)
@@ -64,7 +66,7 @@ def _segments(storages: list[Storage], pools: list[Pool]) -> list[_Segment]:
     return merged
 
 
-def _segment_record(segment: _Segment, device: int) -> dict[str, Any]:
+def _segment_record(segment: _ShownSegment, device: int) -> dict[str, Any]:
     # The viewer works addresses out from sizes, so the blocks have to tile the segment.
     blocks = []
     at = segment.start
