@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._C._dynamo import guards
 
+from graphtrack.compat.storage import layout_guard
+
 _guards: Any = guards
 
 
@@ -15,12 +17,7 @@ def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     It ignores strides that address nothing: `ids[:, -1:]` of one growing row is always the same to it.
     """
-    sizes = [list(tensor.shape) for tensor in tensors]
-    strides = [list(significant_strides(tensor)) for tensor in tensors]
-    check: Callable[..., bool] = _guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    ).check
-    return check
+    return layout_guard(tensors, significant_strides)
 
 
 def significant_strides(tensor: torch.Tensor) -> tuple[int | None, ...]:

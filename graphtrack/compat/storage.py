@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_Strides = Callable[[torch.Tensor], Sequence[int | None]]  # None matches any stride
+
 
 def storage_at(address: int, nbytes: int, device: torch.device) -> torch.UntypedStorage:
     """A storage that owns nothing. Neither the address nor the device is checked."""
@@ -50,10 +52,10 @@ def after_each_capture(action: Callable[[], None]) -> None:
         register(lambda graph: action())
 
 
-def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def layout_guard(tensors: Sequence[torch.Tensor], strides_of: _Strides = lambda t: t.stride()) -> Callable[..., bool]:
     """A check, in C++, that its arguments have these types, devices, dtypes, sizes, strides and lazy signs."""
     sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    strides: list[Any] = [list(strides_of(tensor)) for tensor in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
