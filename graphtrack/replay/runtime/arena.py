@@ -14,6 +14,8 @@ def aligned(nbytes: int) -> int:
 def byte_buffer(nbytes: int, device: torch.device) -> torch.Tensor:
     """Memory from the device's registered allocator, which need not align it."""
     with torch.inference_mode(False):
-        memory = empty_strided((nbytes and nbytes + ALIGNMENT,), (1,), dtype=torch.uint8, device=device)
+        if not nbytes:  # most captures upload nothing, and have no host ops
+            return torch.empty(0, dtype=torch.uint8, device=device)
+        memory = empty_strided((nbytes + ALIGNMENT,), (1,), dtype=torch.uint8, device=device)
         start = -memory.data_ptr() % ALIGNMENT
         return memory[start : start + nbytes]
