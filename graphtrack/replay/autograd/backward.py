@@ -44,7 +44,7 @@ class BackwardSubject(Subject):
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Subgraph:
     """Outputs whose histories meet. In eager, each such part can be differentiated, and freed, on its own."""
 
     outputs: list[Variable]
@@ -56,7 +56,7 @@ class Part:
 
 def parts_of(
     outputs: dict[Variable, Tensor], stand_ins: Collection[int], is_local: Callable[[Tensor], bool]
-) -> list[Part]:
+) -> list[Subgraph]:
     history: nx.Graph[Any] = nx.Graph()
     leaves: dict[Any, list[Tensor]] = defaultdict(list)
     for variable, tensor in outputs.items():
@@ -83,7 +83,7 @@ def parts_of(
         contexts = [
             node for node in nodes if (cls := autograd.function_of(node)) and not cls.__module__.startswith("torch.")
         ]
-        parts.append(Part(variables, edges, list(unique.values()), interior, contexts))
+        parts.append(Subgraph(variables, edges, list(unique.values()), interior, contexts))
     return parts
 
 
@@ -91,7 +91,7 @@ class Backward:
     """The backward of one part."""
 
     def __init__(
-        self, part: Part, activations: Activations, wrap: Callable[[Subject], Callable[..., Any]],
+        self, part: Subgraph, activations: Activations, wrap: Callable[[Subject], Callable[..., Any]],
         on_collectives: Callable[[set[str]], None] | None,
     ) -> None:  # fmt: skip
         self.activations = activations
@@ -160,7 +160,7 @@ def _seeds_on(device: torch.device, values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _Differentiate:
-    def __init__(self, part: Part, activations: Activations) -> None:
+    def __init__(self, part: Subgraph, activations: Activations) -> None:
         self._part, self._activations = part, activations
 
     def run(self, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

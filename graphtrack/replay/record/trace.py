@@ -10,7 +10,7 @@ from graphtrack.liveness import dataflow
 from graphtrack.liveness.records import Storage
 from graphtrack.observe.recorder import Recorder
 from graphtrack.observe.source import Variable
-from graphtrack.replay.autograd.backward import Part
+from graphtrack.replay.autograd.backward import Subgraph
 from graphtrack.replay.autograd.saving import Recycling, Saved
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.record.host_ops import HostOp
@@ -45,7 +45,7 @@ class Job(Struct, frozen=True):
 class Autograd(Struct, frozen=True):
     """The autograd graph behind a forward's outputs."""
 
-    parts: list[Part]
+    parts: list[Subgraph]
     saved: Iterable[Saved]
     leaves: dict[int, Slot]  # by the `id` of their stand-ins
     recycling: Recycling | None

@@ -32,8 +32,8 @@ Run = tuple[ast.stmt, ...]
 class Outline:
     """A part's code. It takes the positions of its unbound inputs, and then the inputs.
 
-    It returns the jump that it ended with or "", the returned value, the positions of its unbound outputs, the objects to
-    `keep`, and then the outputs.
+    It returns the jump that it ended with or "", the returned value, the positions of its unbound outputs, the objects
+    to `keep`, and then the outputs.
     """
 
     run: Run

@@ -19,7 +19,7 @@ def may_be_graphed(code: CodeType) -> bool:
     return not code.co_flags & SUSPENDS and (is_torch(code.co_filename) or not is_library(code.co_filename))
 
 
-class _Uses:
+class _NameUses:
     """The names in a function, and in those inside it, that only ever serve one purpose."""
 
     def __init__(self, code: CodeType) -> None:
@@ -58,13 +58,13 @@ def _is_called(own: list[Instruction], at: int) -> bool:
     return load.op == "LOAD_METHOD" or (start is not None and taker is not None and taker.op.startswith("CALL"))
 
 
-_uses = functools.lru_cache(maxsize=256)(_Uses)
+_uses = functools.lru_cache(maxsize=256)(_NameUses)
 
 
-class _Owner:
+class _Rerouter:
     """Stands in for a variable that is only called, or only has its attributes read."""
 
-    def __init__(self, read: Callable[[], Any], uses: _Uses, route: Route) -> None:
+    def __init__(self, read: Callable[[], Any], uses: _NameUses, route: Route) -> None:
         object.__setattr__(self, "state", (read, uses, route))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,13 +80,13 @@ class _Owner:
 class _Globals(dict[str, Any]):
     """Looks each name up in the real ones."""
 
-    def __init__(self, namespace: dict[str, Any], uses: _Uses, route: Route) -> None:
+    def __init__(self, namespace: dict[str, Any], uses: _NameUses, route: Route) -> None:
         super().__init__({name: namespace[name] for name in ("__builtins__", "__name__") if name in namespace})
         self._namespace, self._uses, self._route = namespace, uses, route
 
     def __missing__(self, name: str) -> Any:
         value = self._namespace[name]
-        return _Owner(lambda: value, self._uses, self._route) if name in self._uses.routed else value
+        return _Rerouter(lambda: value, self._uses, self._route) if name in self._uses.routed else value
 
 
 def rerouted(function: FunctionType, route: Route) -> Callable[..., Any]:
@@ -97,7 +97,7 @@ def rerouted(function: FunctionType, route: Route) -> Callable[..., Any]:
     closure = list(function.__closure__ or ())
     for at, name in enumerate(code.co_freevars):
         if name in uses.routed:
-            closure[at] = CellType(_Owner(functools.partial(getattr, closure[at], "cell_contents"), uses, route))
+            closure[at] = CellType(_Rerouter(functools.partial(getattr, closure[at], "cell_contents"), uses, route))
     own = namespace if uses.writes_globals else _Globals(namespace, uses, route)
     made = FunctionType(code, own, None, function.__defaults__, tuple(closure))
     made.__kwdefaults__ = function.__kwdefaults__
@@ -106,7 +106,7 @@ def rerouted(function: FunctionType, route: Route) -> Callable[..., Any]:
         given = list(args)
         for at, name in enumerate(code.co_varnames[: min(code.co_argcount, len(args))]):
             if name in uses.routed:
-                given[at] = _Owner(functools.partial(args.__getitem__, at), uses, route)
+                given[at] = _Rerouter(functools.partial(args.__getitem__, at), uses, route)
         return made(*given, **kwargs)
 
     return call

@@ -135,7 +135,8 @@ class Splitter:
                 if site and line.file == site.file and s.lineno <= site.line <= (s.end_lineno or 0)
             )
             obstacle = next(here, obstacle)
-            lead = f"`{self._subject.name}` is split, but {eager.total():,} of its {plural(self._ops[1], 'op')} run eagerly"
+            share = f"{eager.total():,} of its {plural(self._ops[1], 'op')}"
+            lead = f"`{self._subject.name}` is split, but {share} run eagerly"
             costliest = printable(f"Of those, {count:,} are at {format_site(site)}   {site.text if site else ''}")
             message = f"{obstacle.describe(lead)}\n{costliest}"
         obstacle.warn(message)
