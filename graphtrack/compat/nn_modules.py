@@ -16,6 +16,7 @@ _MODULE: Any = sys.modules[torch.nn.Module.__module__]
 BOOKKEEPING = frozenset(
     {*MODULE_TABLES, "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
 )
+WAYS_IN = frozenset({"__call__", "_compiled_call_impl", "forward"})  # what else decides what calling a module runs
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # Their objects are caches and machinery, which change without changing any result.
 OPAQUE_PACKAGES = (

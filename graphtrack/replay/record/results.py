@@ -121,6 +121,8 @@ class Results:
             return self._find[slot]
         if isinstance(value, type | types.ModuleType | torch.Generator) or _is_plain_function(value):
             return value
+        if cls is types.MethodType:
+            return Expr(cls, (self.build(value.__func__, path), self.build(value.__self__, path)))
         if cls is np.ndarray and not value.dtype.hasobject:
             return Expr("method", (value.copy(), "copy"))
         if cls is set and is_value(frozenset(value)):

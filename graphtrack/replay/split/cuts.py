@@ -3,9 +3,9 @@
 import ast
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, Protocol
 
 from torch.nn import Module
 
@@ -27,12 +27,40 @@ def _can_cut(code: CodeType) -> bool:
     return not is_library(code.co_filename) or nn_modules.only_passes_calls_on(code)
 
 
-def _instantiate(code: CodeType, like: FunctionType, table: CellType) -> FunctionType:
-    cells = dict(zip(like.__code__.co_freevars, like.__closure__, strict=True)) if like.__closure__ else {}
-    closure = tuple([table if name == TABLE else cells[name] for name in code.co_freevars])
+def instantiate(code: CodeType, like: FunctionType, table: CellType | None = None) -> FunctionType:
+    """A function with the globals, the defaults and the cells of `like`."""
+    cells: Any = like.__closure__
+    closure: Any = tuple([table if n == TABLE else cells[like.__code__.co_freevars.index(n)] for n in code.co_freevars])
     made = FunctionType(code, like.__globals__, None, like.__defaults__, closure)
     made.__kwdefaults__ = like.__kwdefaults__
     return made
+
+
+def resolve(callee: Any) -> tuple[FunctionType | None, tuple[Any, ...]]:
+    """The Python function that a call enters first, past a module's own machinery, and the instance it is given."""
+    kind = type(callee)
+    if kind is FunctionType:
+        return callee, ()
+    if kind is MethodType:
+        function, instance = callee.__func__, callee.__self__
+    elif kind is BuiltinFunctionType or kind is type:
+        return None, ()
+    else:
+        function, instance = _class_attribute(kind, "__call__"), callee
+    if function is Module.__call__ and nn_modules.only_calls_forward(instance):
+        return resolve(instance.forward)
+    return (function, (instance,)) if type(function) is FunctionType else (None, ())
+
+
+class Joined(Protocol):
+    """A function that runs with its callees inlined."""
+
+    inlined: Collection["Cut"]
+    has_failed: bool
+
+    def __call__(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any: ...
+    def parts(self) -> list[Part]: ...
+    def bypass_idle_parts(self) -> None: ...
 
 
 class Cut:
@@ -44,22 +72,30 @@ class Cut:
         self.parts: dict[Run, tuple[Outline, Part]] = {}
         self.sites: dict[ast.stmt | None, CallSite] = {}  # with no source, all calls share one
         self._context, self._starts = context, set[ast.stmt]()
-        self._names = variables.Variables(self.definition) if self.definition else None
+        self.names = variables.Variables(self.definition) if self.definition else None
         self._driver: tuple[CodeType, CellType] | None = None
-        self._namespace: dict[str, Any] | None = None
+        self.namespace: dict[str, Any] | None = None
+        self.name = code.co_qualname.rpartition("<locals>.")[2]
+        self.chain: Joined | None = None
+        self._failed_at = -1  # how many statements were eager in it and beneath it when its last chain gave up
 
     def driver(self, function: FunctionType) -> Callable[..., Any]:
         """What does `function`'s work, with its defaults and its cells."""
         if self.definition is None:
             return sourceless.rerouted(function, self._site(None))
-        self._namespace = function.__globals__ if self._namespace is None else self._namespace
-        if function.__globals__ is not self._namespace:
+        self.namespace = function.__globals__ if self.namespace is None else self.namespace
+        if function.__globals__ is not self.namespace:
             return function
+        if (chain := self.chain) is not None:
+            if not chain.has_failed:
+                return MethodType(chain, function)
+            self.chain, self._failed_at = None, self._eager_count()
+            self._context.cuts += 1
         code, table = self._driver or self._build(function.__globals__)
-        return _instantiate(code, function, table)
+        return instantiate(code, function, table)
 
     def _build(self, namespace: dict[str, Any]) -> tuple[CodeType, CellType]:
-        definition, names, cuts, old, parts = self.definition, self._names, self._context.cuts, self.parts, {}
+        definition, names, cuts, old, parts = self.definition, self.names, self._context.cuts, self.parts, {}
         assert definition is not None and names is not None
 
         def outline_of(run: Run) -> Outline:
@@ -78,9 +114,7 @@ class Cut:
         function = FunctionType(outline.code, namespace)
         function.__kwdefaults__ = {KEEP: rewrite.keep}
         first, last = outline.run[0].lineno, outline.run[-1].end_lineno
-        name = f"{self.code.co_qualname.rpartition('<locals>.')[2]}, " + (
-            f"line {first}" if first == last else f"lines {first}-{last}"
-        )
+        name = f"{self.name}, " + (f"line {first}" if first == last else f"lines {first}-{last}")
         return outline, Part(Subject(function, name, (UNBOUND, *outline.inputs), is_part=True), self, self._context)
 
     def _site(self, statement: ast.stmt | None) -> "CallSite":
@@ -89,15 +123,55 @@ class Cut:
     def line_of(self, statement: ast.stmt) -> Site:
         return site_at(self.code.co_filename, statement.lineno, self.code.co_name)
 
+    def parts_in(self, statement: ast.stmt | None = None) -> Iterator[Part]:
+        """Those of its callees too. Without a statement, in the whole function."""
+        inside = None if statement is None else set(variables.statements_in([statement]))
+        yield from (part for run, (_, part) in self.parts.items() if inside is None or run[0] in inside)
+        for own, site in list(self.sites.items()):
+            yield from site.parts() if inside is None or own in inside else ()
+        yield from self.chain.parts() if self.chain is not None and inside is None else ()
+
+    def ops_in(self, statement: ast.stmt) -> int:
+        return sum(part.op_count for part in self.parts_in(statement))
+
+    def flat_sites(self) -> list["CallSite"]:
+        """Those of simple statements."""
+        return [site for own, site in list(self.sites.items()) if own is not None and not variables.blocks(own)]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether all of it has run, and none of it is worth a graph."""
+        has_run = self._driver is not None and self.chain is None
+        return (
+            has_run and all(p.is_idle for _, p in self.parts.values()) and all(s.is_idle for s in self.sites.values())
+        )
+
+    # Inlining.
+
+    def _eager_count(self) -> int:
+        below = (node for site in list(self.sites.values()) for node in site.walk() if isinstance(node, Cut))
+        return sum(len(cut.eager) for cut in (self, *below))
+
+    @property
+    def may_be_joined(self) -> bool:
+        return self._failed_at < 0 or self._eager_count() > self._failed_at
+
+    def join(self, chain: Joined) -> None:
+        self.chain = chain
+        self._context.cuts += 1
+        for cut in (self, *chain.inlined):
+            for _, part in cut.parts.values():
+                part.forget()
+
     # Cutting.
 
     def mark(self, stack: Stack, obstacle: Obstacle) -> bool:
-        if self._names is None:
+        if self.names is None:
             self._site(None).mark(stack[1:], obstacle)
             return True
         line, column = position_of(*stack[0])
         around = (
-            s for s in reversed(self._names.statements)
+            s for s in reversed(self.names.statements)
             if (s.lineno, min(s.col_offset, column if column < 0 else s.col_offset)) <= (line, column)
             <= (s.end_lineno, s.end_col_offset)
         )  # fmt: skip
@@ -144,33 +218,25 @@ class CallSite:
         self._known: dict[int, tuple[CodeType, Cut | Part | None]] = {}  # by `id`, since hashing code is slow
 
     def __call__(self, callee: Any) -> Any:
-        kind = type(callee)
-        if kind is BuiltinFunctionType or kind is type:
-            return callee
-        if kind is FunctionType:
-            return self._function(callee, callee)
-        if kind is MethodType:
-            function, instance = callee.__func__, callee.__self__
-        elif kind is functools.partial:
-            return functools.partial(self(callee.func), *callee.args, **callee.keywords)
-        else:
-            function, instance = kind.__call__, callee
-            if type(function) is FunctionType and type(_class_attribute(kind, "__call__")) is not FunctionType:
-                return callee
-        if function is Module.__call__:
-            if nn_modules.only_calls_forward(instance):
-                return self(instance.forward)
-            if self._is_marked and (hooked := _hooked_call()) and not nn_modules.is_compiled(instance):
-                return MethodType(_instantiate(hooked, nn_modules.call_with_hooks, CellType([self])), instance)
-        return self._function(function, callee, instance) if type(function) is FunctionType else callee
-
-    def _function(self, function: FunctionType, callee: Any, *instance: Any) -> Any:
+        function, instance = resolve(callee)
+        if function is None:
+            is_partial = type(callee) is functools.partial
+            return functools.partial(self(callee.func), *callee.args, **callee.keywords) if is_partial else callee
+        is_hooked = function is Module.__call__ and self._is_marked and not nn_modules.is_compiled(instance[0])
+        if is_hooked and (hooked := _hooked_call()):
+            return MethodType(instantiate(hooked, nn_modules.call_with_hooks, CellType([self])), *instance)
         _, target = self._known.get(id(function.__code__)) or self._meet(function.__code__)
         if target is None:
             return callee
         if isinstance(target, Cut):
             return MethodType(target.driver(function), *instance) if instance else target.driver(function)
         return functools.partial(target, function, *instance)
+
+    def is_cut(self, code: CodeType) -> bool:
+        """Whether a callee with this code may lead to an obstacle."""
+        if (code := original_of(code)) not in self.cuts:
+            return code is Module.__call__.__code__ and self._is_marked
+        return (cut := self.cuts[code]) is None or cut.definition is None or bool(cut.eager)
 
     def _meet(self, found: CodeType) -> tuple[CodeType, Cut | Part | None]:
         code = original_of(found)
@@ -217,6 +283,20 @@ class CallSite:
     @property
     def leads_to_a_cut(self) -> bool:
         return any(cut is not None and cut.eager for cut in self.cuts.values())
+
+    def parts(self) -> Iterator[Part]:
+        yield from self.wholes.values()
+        for cut in filter(None, self.cuts.values()):
+            yield from cut.parts_in()
+
+    @property
+    def is_idle(self) -> bool:
+        return all(each is None or each.is_idle for each in (*self.cuts.values(), *self.wholes.values()))
+
+    def bypass_idle_callees(self, inlined: Collection[Cut]) -> None:
+        for key, (code, target) in list(self._known.items()):
+            if target is not None and target not in inlined and target.is_idle:
+                self._known[key] = code, None
 
     def walk(self) -> Iterator["Cut | CallSite"]:
         yield self

@@ -27,7 +27,7 @@ _REMEMBERED = 256
 _READS = {"LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST"}
 
 
-class Tally(threading.local):
+class CallTally(threading.local):
     """Of the split call that a thread is in."""
 
     shape: Hashable = None  # of its first tensor
@@ -45,7 +45,7 @@ class Context:
 
     wrap: Callable[[Subject, Cutter], Wrapper]
     strict: bool
-    tally: Tally = field(default_factory=Tally)
+    tally: CallTally = field(default_factory=CallTally)
     cuts: int = 0  # how often anything has been cut
 
 
@@ -119,6 +119,26 @@ class Part:
                 self.instances.pop(key, None)
         return self.instances.setdefault(tuple(map(id, modules.values())), instance)
 
+    @property
+    def op_count(self) -> int:
+        """Of one call, if a graph could hold them."""
+        cutters = (instance.cutter for instance in list(self.instances.values()))
+        return max((each.op_count for each in cutters if not each.is_final or each.obstacle is TOO_SMALL), default=0)
+
+    @property
+    def has_graphs(self) -> bool:
+        return any(
+            each.wrapper is not None and each.wrapper[1].history.replays for each in list(self.instances.values())
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has run, and graphs are of no use to it."""
+        return bool(self.instances) and all(each.cutter.is_final for each in list(self.instances.values()))
+
+    def forget(self) -> None:
+        self.instances = {}
+
     def recut(self, obstacle: Obstacle, first_calls: dict[CodeType, Stack]) -> None:
         if (owner := self.owner()) is not None and not mark_path(
             owner, obstacle, first_calls, lambda name: owner.mark_variable(self, name, obstacle)
@@ -144,13 +164,14 @@ class PartCutter:
         self.is_final = self.has_replayed = False
         self.op_count = 0  # of its largest warm-up
         self._part, self._subject, self._context = weakref.ref(part), part.subject, part.context
+        self._strict = part.context.strict and not part.subject.inlined  # a segment falls back on the strict parts
         self._first_calls: dict[CodeType, Stack] = {}
         self._layouts: set[Hashable] = set()
         self._values: defaultdict[str, set[Hashable]] = defaultdict(set)
         self._shape: Hashable = None
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-        if self._context.strict:
+        if self._strict:
             return None
         named = [*((self._subject.parameter(at), value) for at, value in enumerate(args)), *kwargs.items()]
         self._count_changes(named)
@@ -178,7 +199,7 @@ class PartCutter:
 
     def warmed_up(self, warmup: Warmup) -> None:
         self._first_calls = warmup.first_calls | self._first_calls
-        part, strict = self._part(), self._context.strict
+        part, strict = self._part(), self._strict
         owner = part.owner() if part else None
         for obstacle in (obstacle for obstacle in warmup.obstacles if obstacle.is_mark or not strict):
             self.obstacle, self.is_final = obstacle, True
@@ -189,7 +210,7 @@ class PartCutter:
             self.obstacle, self.is_final = TOO_SMALL, True
 
     def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
-        if self._context.strict and not obstacle.is_mark:
+        if self._strict and not obstacle.is_mark:
             return None
         if obstacle.is_general:
             self.obstacle = obstacle

@@ -69,7 +69,7 @@ def _is_finalized(value: Any) -> bool:
     return any(type(getattr(ref, "__callback__", None)) is weakref.finalize for ref in weakref.getweakrefs(value))
 
 
-def _parse(text: str, where: ast.AST) -> list[Any]:
+def parse_at(text: str, where: ast.AST) -> list[Any]:
     """Statements that tracebacks place at the start of `where`."""
     body = ast.parse(text).body
     for node in (node for statement in body for node in ast.walk(statement) if hasattr(node, "lineno")):
@@ -78,11 +78,11 @@ def _parse(text: str, where: ast.AST) -> list[Any]:
     return body
 
 
-def _declarations(kind: str, names: Sequence[str]) -> str:
+def declarations(kind: str, names: Sequence[str]) -> str:
     return f"{kind} {', '.join(names)}\n" if names else ""
 
 
-def _replace_statements(block: list[ast.stmt], replace: Callable[[ast.stmt], list[ast.stmt] | None]) -> None:
+def replace_statements(block: list[ast.stmt], replace: Callable[[ast.stmt], list[ast.stmt] | None]) -> None:
     for at, statement in reversed(list(enumerate(block))):
         if isinstance(statement, ast.Global | ast.Nonlocal):  # they are at the top already
             block[at] = ast.copy_location(ast.Pass(), statement)
@@ -90,7 +90,7 @@ def _replace_statements(block: list[ast.stmt], replace: Callable[[ast.stmt], lis
             block[at : at + 1] = new
         else:
             for inner in variables.blocks(statement):
-                _replace_statements(inner, replace)
+                replace_statements(inner, replace)
 
 
 def outline(definition: Definition, names: Variables, run: Run) -> Outline:
@@ -106,15 +106,15 @@ def outline(definition: Definition, names: Variables, run: Run) -> Outline:
             f"try: {name}\nexcept: {name} = None; {UNBOUND} += ({at},)" for at, name in enumerate(outputs + unused)
         ]
         kept = f"{KEEP}({commas(unused)})" if unused else "()"
-        made = _parse("\n".join([*lines, f"return {jump!r}, {_VALUE}, {UNBOUND}, {kept}, {commas(outputs)}"]), where)
+        made = parse_at("\n".join([*lines, f"return {jump!r}, {_VALUE}, {UNBOUND}, {kept}, {commas(outputs)}"]), where)
         if isinstance(where, ast.Return) and jump and where.value is not None:
             made[0].value.elts[0] = where.value
         return made
 
-    _replace_statements(body, lambda s: leave(_JUMPS[type(s)], s) if s in leaving else None)
+    replace_statements(body, lambda s: leave(_JUMPS[type(s)], s) if s in leaving else None)
     unbinding = "".join(f"\n  if {at} in {UNBOUND}: del {name}" for at, name in enumerate(inputs))
-    text = f"def _graphtrack_part({UNBOUND}, {commas(inputs)}*, {KEEP}):\n {_declarations('global', names.globals)}"
-    (node,) = _parse(f"{text}\n if {UNBOUND}:\n  pass{unbinding}", run[0])
+    text = f"def _graphtrack_part({UNBOUND}, {commas(inputs)}*, {KEEP}):\n {declarations('global', names.globals)}"
+    (node,) = parse_at(f"{text}\n if {UNBOUND}:\n  pass{unbinding}", run[0])
     node.body += body + leave("", run[-1])
     return Outline(run, definition.compile(node), inputs, outputs)
 
@@ -122,7 +122,7 @@ def outline(definition: Definition, names: Variables, run: Run) -> Outline:
 def route_calls(statement: ast.AST, index: int, wanted: Callable[[ast.expr], bool] = lambda callee: True) -> None:
     """Make `f(x)` into `table[index](f)(x)`, in the statement's header."""
     for call in [node for node in variables.header(statement) if isinstance(node, ast.Call) and wanted(node.func)]:
-        site = _parse(f"{TABLE}[{index}]()", call)[0].value
+        site = parse_at(f"{TABLE}[{index}]()", call)[0].value
         site.args, call.func = [call.func], site
 
 
@@ -137,9 +137,9 @@ class Driver:
         self.table: list[Outline | ast.stmt] = []
         self._eager, self._starts, self._outline_of = eager, starts, outline_of
         node = copy.copy(definition.node)
-        declared = _declarations("global", names.globals) + _declarations("nonlocal", names.nonlocals)
+        declared = declarations("global", names.globals) + declarations("nonlocal", names.nonlocals)
         declared += f"if 0: {commas(sorted(names.locals))}{_KEPT} = ()\n{_KEPT} = ()"
-        node.body = _parse(declared, node) + self._block(node.body, may_catch=False)
+        node.body = parse_at(declared, node) + self._block(node.body, may_catch=False)
         self.code = definition.compile(node, (*definition.code.co_freevars, TABLE))
 
     def _is_open(self, statement: ast.stmt) -> bool:
@@ -182,12 +182,12 @@ class Driver:
         lines.append(f"{_KEPT} += {_GIVEN}[3]")
         for jump in sorted({_JUMPS[type(statement)] for statement in variables.jumps(part.run)}):
             lines.append(f"if {_GIVEN}[0] == {jump!r}: {jump}" + f" {_GIVEN}[1]" * (jump == "return"))
-        return _parse("\n".join([*lines, f"del {_GIVEN}"]), part.run[0])
+        return parse_at("\n".join([*lines, f"del {_GIVEN}"]), part.run[0])
 
 
 def _inline(run: Run) -> list[ast.stmt]:
     block = copy.deepcopy(list(run))
-    _replace_statements(block, lambda statement: None)
+    replace_statements(block, lambda statement: None)
     return block
 
 

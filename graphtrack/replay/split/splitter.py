@@ -21,6 +21,7 @@ from graphtrack.replay.obstacle import Obstacle, call_split
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.parts import MIN_OPS, Context, Part, mark_path
+from graphtrack.replay.split.settling import settle
 from graphtrack.replay.state.snapshot import Subject
 
 _MOST_CALLS_TO_SETTLE = 32
@@ -57,6 +58,7 @@ class Splitter:
         self._warmup: Warmup | None = None
         self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
         self._unsettled_calls, self._is_settled, self._counted_cuts = 0, False, -1
+        self._settled_in = -1, -1
         self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
 
     def reset(self) -> None:
@@ -99,6 +101,7 @@ class Splitter:
         outer = dict(vars(tally))  # the function may call itself
         tally.shape = next((value.shape for value in (*args, *kwargs.values()) if type(value) is Tensor), None)
         tally.graphed_ops, tally.captured, tally.learned = 0, False, False
+        was_settled = self._is_settled
         is_overdue = self._unsettled_calls == _MOST_CALLS_TO_SETTLE
         try:
             if not (cuts != self._counted_cuts and (self._is_settled or is_overdue)):
@@ -112,11 +115,19 @@ class Splitter:
         finally:
             self._is_settled = not tally.learned and cuts == self._context.cuts
             self._unsettled_calls += 1
+            if (self._is_settled and not was_settled) or self._unsettled_calls % _MOST_CALLS_TO_SETTLE == 0:
+                self._settle()
             if tally.graphed_ops:
                 self._history.replayed_in_parts(captured=tally.captured)
             else:
                 self._history.ran_eagerly("in parts, none of which had a graph")
             vars(tally).update(outer)
+
+    def _settle(self) -> None:
+        if (state := (self._context.cuts, self._history.captures)) != self._settled_in:
+            self._settled_in = state
+            settle(self._root, self._context)
+            self._is_settled &= state[0] == self._context.cuts
 
     def _judge(self, graphed: int, eager: Counter[Site | None]) -> None:
         self._ops = graphed, graphed + eager.total()
@@ -146,12 +157,8 @@ class Splitter:
     def _cuts(self) -> Iterator[Cut]:
         return (node for node in self._root.walk() if isinstance(node, Cut))
 
-    def _parts(self) -> Iterator[Part]:
-        for node in self._root.walk():
-            yield from (part for _, part in node.parts.values()) if isinstance(node, Cut) else node.wholes.values()
-
     def dispatchers(self) -> list[Dispatcher]:
-        instances = (instance for part in self._parts() for instance in list(part.instances.values()))
+        instances = (instance for part in self._root.parts() for instance in list(part.instances.values()))
         return [instance.wrapper[1] for instance in instances if instance.wrapper is not None]
 
     def explain(self) -> list[str]:
@@ -165,8 +172,10 @@ class Splitter:
             if not isinstance(node, Cut):
                 lines += filter(None, map(_part_in_words, node.wholes.values()))
                 continue
-            name, entries = node.code.co_qualname.rpartition("<locals>.")[2], []
-            entries += [(run[0].lineno, _part_in_words(part)) for run, (_, part) in node.parts.items()]
+            name, entries = node.name, [(run[0].lineno, _part_in_words(part)) for run, (_, part) in node.parts.items()]
+            segments = node.chain.parts() if node.chain else []
+            for label in dict.fromkeys(part.subject.name for part in segments):
+                lines += filter(None, [_part_in_words(*(part for part in segments if part.subject.name == label))])
             for statement, why in node.eager.items():
                 if statement in node.sites and node.sites[statement].leads_to_a_cut:
                     continue
@@ -182,9 +191,9 @@ def _is_always_small(warmup: Warmup) -> bool:
     return warmup.op_count < MIN_OPS and not any("JUMP" in found.op for code in own for found in decode(code))
 
 
-def _part_in_words(part: Part) -> str:
+def _part_in_words(part: Part, *twins: Part) -> str:
     """Empty for one that has run no op."""
-    instances = list(part.instances.values())
+    instances = [instance for each in (part, *twins) for instance in list(each.instances.values())]
     graphs = [g for each in instances if each.wrapper is not None for g in each.wrapper[1].cache.graphs()]
     if graphs:
         replays, ops = sum(graph.replays for graph in graphs), max(each.cutter.op_count for each in instances)

@@ -1,6 +1,7 @@
 """Which variables a run of statements needs and leaves, and which statements cannot leave their function's frame."""
 
 import ast
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -107,6 +108,12 @@ def _overwrites(statement: ast.stmt) -> set[str]:
     uncertain = {node.target.id for node in header(statement) if isinstance(node, ast.NamedExpr)}
     is_declaration = isinstance(statement, ast.AnnAssign) and statement.value is None
     return set() if is_declaration else writes(statement) - uncertain
+
+
+def certain_writes(run: Sequence[ast.stmt]) -> set[str]:
+    """Names that are bound by whichever way the run ends, unless it raises."""
+    straight = itertools.takewhile(lambda statement: not any(jumps([statement])), run)
+    return {name for statement in straight if not blocks(statement) for name in _overwrites(statement)}
 
 
 class Variables:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from graphtrack.replay.buckets import Padding
@@ -75,6 +76,7 @@ class Subject:
     roots: tuple[Any, ...] = ()  # classes and dicts that it reaches by no path that a walk can follow
     has_state: bool = True  # False where Dynamo's guards already cover all but the arguments
     is_part: bool = False  # of a split function
+    inlined: tuple[CodeType, ...] = ()  # of functions that it may enter, and whose statements run as other code
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a warm-up or a capture."""

@@ -66,6 +66,8 @@ class _SlotWalk:
         self.subject, self.names, self.loose = subject, names, loose
         self.grads = names.runs_backward or "grad" in names.loaded or "grad" in names.stored
         self.attributes = frozenset(names.loaded | names.called | nn_modules.BOOKKEEPING) - _FIXED
+        self.attributes |= nn_modules.WAYS_IN if subject.inlined else set()
+        self.inlined = set(map(id, subject.inlined))
         self.seen: dict[int, Slot] = {}
         self.rooted: dict[int, Slot] = {}
         self.classes: set[int] = set()  # those whose bases have been looked at
@@ -151,7 +153,7 @@ class _SlotWalk:
     def has_run(self, function: types.FunctionType) -> bool:
         if self.names.traced and not is_library(function.__code__.co_filename):
             self.assume_traced(function.__code__, function.__globals__)
-        return id(function.__code__) in self.names.codes
+        return id(function.__code__) in self.names.codes or id(function.__code__) in self.inlined
 
     def assume_traced(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         mentions = self.names.add(code, namespace)

@@ -1,0 +1,59 @@
+"""Once a split has stopped changing: inlines callees where that joins parts, and bypasses cuts that gain nothing."""
+
+import ast
+from collections.abc import Collection, Iterator
+
+from graphtrack.replay.eager_mark import MARKED
+from graphtrack.replay.split import variables
+from graphtrack.replay.split.cuts import CallSite, Cut
+from graphtrack.replay.split.flat_steps import calls_its_item
+from graphtrack.replay.split.parts import Context
+from graphtrack.replay.split.segments import Chain
+
+_WORTH_INLINING = 2  # ops that could join their neighbours' graphs
+
+
+def settle(site: CallSite, context: Context, inlined: Collection[Cut] = ()) -> None:
+    site.bypass_idle_callees(inlined)
+    for cut in filter(None, site.cuts.values()):
+        if (
+            cut not in inlined
+            and cut.may_be_joined
+            and _can_inline(cut)
+            and _joins_parts(cut, callees := [*_callees(cut)])
+        ):
+            cut.join(Chain(cut, callees, context))
+        if cut.chain is not None:
+            cut.chain.bypass_idle_parts()
+        for inner in list(cut.sites.values()):
+            settle(inner, context, inlined if cut.chain is None else cut.chain.inlined)
+
+
+def _can_inline(cut: Cut) -> bool:
+    """Registers stand for a frame's variables, but not for its cells, nor for the handlers of `try` and `with`."""
+    if cut.names is None or cut.namespace is None or cut.names.pinned or not cut.eager or cut.chain is not None:
+        return False
+    others = (
+        s for s in cut.names.statements if variables.blocks(s) and not isinstance(s, ast.If | ast.For | ast.While)
+    )
+    is_open = (s for s in others if any(inner in cut.eager for inner in variables.statements_in([s])))
+    return not any(part.has_graphs for statement in is_open for part in cut.parts_in(statement))
+
+
+def _callees(cut: Cut) -> Iterator[Cut]:
+    for site in cut.flat_sites():
+        for callee in filter(None, site.cuts.values()):
+            if _can_inline(callee) and sum(part.op_count for part in callee.parts_in()) >= _WORTH_INLINING:
+                yield from (callee, *_callees(callee))
+
+
+def _joins_parts(root: Cut, callees: list[Cut]) -> bool:
+    cuts = [root, *callees]
+    if sum(any(part.op_count for _, part in cut.parts.values()) for cut in cuts) > 1:
+        return True
+    for cut in cuts:
+        loops = (s for s in (cut.names.statements if cut.names else ()) if isinstance(s, ast.For) and calls_its_item(s))
+        if any(sum(len(part.instances) for part in cut.parts_in(loop) if part.op_count) > 2 for loop in loops):
+            return True
+    marked = (site for cut in cuts for site in cut.flat_sites() if MARKED in site.cuts)
+    return any(part.op_count for site in marked for part in site.parts())
