@@ -18,6 +18,10 @@ Position = tuple[int, int]  # a line and a column
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _originals: weakref.WeakKeyDictionary[CodeType, CodeType] = weakref.WeakKeyDictionary()
 _READ_THE_FRAME = {"locals", "eval", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
+_VARIABLE_FIELDS: dict[type, str] = {
+    ast.Name: "id", ast.arg: "arg", ast.ExceptHandler: "name", ast.MatchAs: "name", ast.MatchStar: "name",
+    ast.MatchMapping: "rest",
+}  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +35,10 @@ class Definition:
 
     def compile(self, node: ast.FunctionDef, free: tuple[str, ...] = ()) -> CodeType:
         """The code of `node`, which passes for this function in tracebacks."""
-        module = ast.parse(f"class {self.class_name}:\n def outer({', '.join(free)}): pass")
-        module.body[0].body[0].body = [node]  # type: ignore[attr-defined]
+        # The class is there for private names. Any mention of `super` would take its cell.
+        outer = f"def outer({', '.join(free)}): {'pass' if '__class__' in free else 'global __class__'}"
+        module = ast.parse(f"class {self.class_name}:\n {outer}")
+        module.body[0].body[0].body.append(node)  # type: ignore[attr-defined]
         code = _compiled(ast.fix_missing_locations(module), self.code.co_filename, _flags(self.code))
         code = next(inner for inner in codes_in(code) if inner.co_name == node.name)
         code = _renamed(code, code.co_qualname, self.code.co_qualname).replace(co_name=self.code.co_name)
@@ -103,11 +109,14 @@ def definition_of(code: CodeType) -> Definition | None:
     except (SyntaxError, ValueError, RecursionError):
         return None
     found = [(node, owner) for node, owner in _functions(top, "_") if _defines(node, code)]
-    if not found or any(_lists_variables(node) for node in ast.walk(found[-1][0])):
+    if not found:
         return None
-    node, owner = found[-1]
-    rebindable = frozenset(name for node in ast.walk(top) if isinstance(node, ast.Nonlocal) for name in node.names)
-    return Definition(code, _normalized(copy.deepcopy(node), owner), owner, rebindable)
+    function, owner = found[-1]
+    node = _normalized(copy.deepcopy(function), owner, in_class="__class__" in code.co_freevars)
+    if any(_lists_variables(inner) or _binds_by_another_name(inner, owner) for inner in _same_class(node)):
+        return None
+    nonlocals = (name for inner in ast.walk(top) if isinstance(inner, ast.Nonlocal) for name in inner.names)
+    return Definition(code, node, owner, frozenset(_mangled(name, owner) for name in nonlocals))
 
 
 def _compiles_to(module: ast.Module, top: ast.stmt, code: CodeType) -> bool:
@@ -136,7 +145,28 @@ def _lists_variables(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and not node.args and getattr(node.func, "id", "") in ("vars", "dir")
 
 
-def _normalized(found: ast.FunctionDef | ast.Lambda, owner: str) -> ast.FunctionDef:
+def _mangled(name: str, owner: str) -> str:
+    is_private = name.startswith("__") and not name.endswith("__") and owner.strip("_")
+    return f"_{owner.lstrip('_')}{name}" if is_private else name
+
+
+def _same_class(node: ast.AST) -> Iterator[ast.AST]:
+    """All the nodes whose private names are mangled alike."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt)):
+            yield from _same_class(child)
+
+
+def _binds_by_another_name(node: ast.AST, owner: str) -> bool:
+    """The variable of a private function, class or module is mangled, and its own name is not."""
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.alias):
+        return False
+    name = getattr(node, "asname", None) or node.name.partition(".")[0]
+    return _mangled(name, owner) != name
+
+
+def _normalized(found: ast.FunctionDef | ast.Lambda, owner: str, *, in_class: bool) -> ast.FunctionDef:
     node: Any = ast.copy_location(ast.parse("def _graphtrack_function(): pass").body[0], found)
     if isinstance(found, ast.Lambda):
         node.body = [ast.copy_location(ast.Return(found.body), found.body)]
@@ -147,12 +177,12 @@ def _normalized(found: ast.FunctionDef | ast.Lambda, owner: str) -> ast.Function
     for argument in ast.walk(arguments):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    prefix = f"_{owner.lstrip('_')}" if owner.strip("_") else ""
-    for inner in ast.walk(node):
-        field = "id" if isinstance(inner, ast.Name) else "arg" if isinstance(inner, ast.arg) else ""
-        if (name := getattr(inner, field, "")).startswith("__") and not name.endswith("__"):
-            setattr(inner, field, prefix + name)
-    if prefix and (positional := arguments.posonlyargs + arguments.args):
+    for inner in _same_class(node):
+        if isinstance(inner, ast.Global | ast.Nonlocal):
+            inner.names = [_mangled(name, owner) for name in inner.names]
+        elif (field := _VARIABLE_FIELDS.get(type(inner))) and (name := getattr(inner, field)):
+            setattr(inner, field, _mangled(name, owner))
+    if in_class and (positional := arguments.posonlyargs + arguments.args):
         _spell_out_super(node, positional[0].arg)
     return node  # type: ignore[no-any-return]
 

@@ -68,7 +68,7 @@ def may_catch(statement: ast.stmt) -> bool:
 def reads(node: ast.AST) -> set[str]:
     """The names that a statement's header, or an expression, may read from its function."""
     if isinstance(node, ast.Name):
-        return set() if isinstance(node.ctx, ast.Store) else {node.id}
+        return set() if isinstance(node.ctx, ast.Store) else _meant_by(node)
     is_scope = isinstance(node, _DEFINITIONS)
     found = {n for c in ast.iter_child_nodes(node) if is_scope or not isinstance(c, ast.stmt) for n in reads(c)}
     if isinstance(node, _COMPREHENSIONS):
@@ -77,8 +77,12 @@ def reads(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Lambda):
         return found - set(parameters(node.args)) | reads(node.args)
     if is_scope:
-        found |= {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+        found |= {meant for name in ast.walk(node) if isinstance(name, ast.Name) for meant in _meant_by(name)}
     return found | {node.target.id} if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name) else found
+
+
+def _meant_by(name: ast.Name) -> set[str]:
+    return {name.id, "__class__"} if name.id == "super" else {name.id}
 
 
 def parameters(arguments: ast.arguments) -> list[str]:
