@@ -146,14 +146,19 @@ class Variables:
         self._live(node.body, frozenset(), Exits(raising=shared), self._after)
 
     def inputs(self, run: Sequence[ast.stmt]) -> list[str]:
-        return sorted(self._live(run, frozenset(), Exits(), {}) & self._all)
+        """They include what it may unbind, or else leaving that alone could not be told from deleting it."""
+        return sorted((self._live(run, frozenset(), Exits(), {}) | deleted(run) & self._live_after(run)) & self._all)
 
     def outputs(self, run: Sequence[ast.stmt]) -> list[str]:
+        written = {name for statement in statements_in(run) for name in writes(statement)}
+        freed = deleted([statement for statement in statements_in(run) if isinstance(statement, ast.Delete)])
+        return sorted(written & (self._live_after(run) | freed) & self.locals)
+
+    def _live_after(self, run: Sequence[ast.stmt]) -> frozenset[str]:
         (after, exits), kinds = self._after[run[-1]], set(map(type, jumps(run)))
-        live = after | exits.raising | deleted(run)
+        live = after | exits.raising
         live |= exits.breaking if ast.Break in kinds else set()
-        live |= exits.continuing if ast.Continue in kinds else set()
-        return sorted({name for statement in statements_in(run) for name in writes(statement)} & live & self.locals)
+        return live | (exits.continuing if ast.Continue in kinds else set())
 
     def _live(
         self, block: Sequence[ast.stmt], live: frozenset[str], exits: Exits,
@@ -197,7 +202,10 @@ class Variables:
 
 
 def deleted(run: Sequence[ast.stmt]) -> set[str]:
-    return {name for statement in statements_in(run) if isinstance(statement, ast.Delete) for name in writes(statement)}
+    """The names that it may unbind, by `del` or at the end of a handler."""
+    statements = list(statements_in(run))
+    caught = {handler.name for s in statements if isinstance(s, _TRIES) for handler in s.handlers if handler.name}
+    return caught | {name for s in statements if isinstance(s, ast.Delete) for name in writes(s)}
 
 
 def _captured(statement: ast.stmt) -> set[str]:
