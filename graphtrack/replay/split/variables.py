@@ -12,7 +12,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _TRIES = (ast.Try, ast.TryStar)
 # These are done with a generator or a `key` when they return.
-_CONSUMERS = {"all", "any", "dict", "join", "list", "max", "min", "next", "set", "sorted", "sum", "tuple"}
+_CONSUMERS = {"all", "any", "dict", "list", "max", "min", "next", "set", "sorted", "sum", "tuple"}
+_ORDERING = {"max", "min", "sorted"}
 
 
 class Exits(NamedTuple):
@@ -213,9 +214,14 @@ def _captured(statement: ast.stmt) -> set[str]:
     if isinstance(statement, _DEFINITIONS):
         return reads(statement)
     nodes = list(header(statement))
-    calls = (n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).rpartition(".")[2] in _CONSUMERS)
-    consumed = [[a for a in c.args if isinstance(a, ast.GeneratorExp)] + [k.value for k in c.keywords if k.arg == "key"]
-                for c in calls]  # fmt: skip
-    done = {id(node) for arguments in consumed for node in arguments}
-    closures = (node for node in nodes if isinstance(node, ast.Lambda | ast.GeneratorExp) and id(node) not in done)
+    done = {id(argument) for node in nodes if isinstance(node, ast.Call) for argument in _consumed(node)}
+    closures = [node for node in nodes if isinstance(node, ast.Lambda | ast.GeneratorExp) and id(node) not in done]
     return {name for node in closures for name in reads(node)}
+
+
+def _consumed(call: ast.Call) -> list[ast.expr]:
+    """A method called `set` or `list` may well keep its argument, and `max` may return its second."""
+    name, method = getattr(call.func, "id", ""), getattr(call.func, "attr", "")
+    first = call.args[:1] if name in _CONSUMERS or method == "join" else []
+    keys = [keyword.value for keyword in call.keywords if keyword.arg == "key" and name in _ORDERING]
+    return [argument for argument in first if isinstance(argument, ast.GeneratorExp)] + keys
