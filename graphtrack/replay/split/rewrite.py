@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from torch import Tensor
+
 from graphtrack.observe.frames import local_variables
 from graphtrack.observe.source import commas
 from graphtrack.replay.split import variables
@@ -62,11 +64,15 @@ def _unbound(names: list[str], found: dict[str, Any]) -> tuple[int, ...]:
 
 def keep(*unused: Any) -> tuple[Any, ...]:
     """Of variables that nothing reads after the part: the objects whose death would be felt."""
-    return tuple([value for value in unused if hasattr(type(value), "__del__") or _is_finalized(value)])
+    return tuple([value for value in unused if hasattr(type(value), "__del__") or _is_watched(value)])
 
 
-def _is_finalized(value: Any) -> bool:
-    return any(type(getattr(ref, "__callback__", None)) is weakref.finalize for ref in weakref.getweakrefs(value))
+def _is_watched(value: Any) -> bool:
+    """Torch, Python and the guards refer weakly to tensors, modules and classes, whose death they do not show."""
+    references = weakref.getweakrefs(value)
+    if references and not (callable(value) or isinstance(value, Tensor)):
+        return True
+    return any(type(ref) is weakref.ref and type(ref.__callback__) is weakref.finalize for ref in references)
 
 
 def parse_at(text: str, where: ast.AST) -> list[Any]:
@@ -138,7 +144,7 @@ class Driver:
         self._eager, self._starts, self._outline_of = eager, starts, outline_of
         node = copy.copy(definition.node)
         declared = declarations("global", names.globals) + declarations("nonlocal", names.nonlocals)
-        declared += f"if 0: {commas(sorted(names.locals))}{_KEPT} = ()\n{_KEPT} = ()"
+        declared += f"if 0: {commas(sorted(names.locals))}{_KEPT} = ()"
         node.body = parse_at(declared, node) + self._block(node.body, may_catch=False)
         self.code = definition.compile(node, (*definition.code.co_freevars, TABLE))
 
@@ -179,7 +185,7 @@ class Driver:
             lines += ["except:", *(f" {line}" for line in (f"{_GIVEN} = {described}.salvage()", *assign, "raise"))]
         for name, line in zip(part.outputs, assign, strict=True):
             lines += [line, *[f"else:\n try: del {name}\n except: pass"] * (name in deleted)]
-        lines.append(f"{_KEPT} += {_GIVEN}[3]")
+        lines.append(f"if {_GIVEN}[3]: {_KEPT}{len(self.table)} = {_GIVEN}[3]")  # in place of the last iteration's
         for jump in sorted({_JUMPS[type(statement)] for statement in variables.jumps(part.run)}):
             lines.append(f"if {_GIVEN}[0] == {jump!r}: {jump}" + f" {_GIVEN}[1]" * (jump == "return"))
         return parse_at("\n".join([*lines, f"del {_GIVEN}"]), part.run[0])
