@@ -3,10 +3,12 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import functools
 import inspect
 import linecache
+import re
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -16,7 +18,8 @@ from typing import Any
 
 Position = tuple[int, int]  # a line and a column
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_originals: weakref.WeakKeyDictionary[CodeType, CodeType] = weakref.WeakKeyDictionary()
+_originals: dict[int, tuple[CodeType, weakref.ref[CodeType]]] = {}  # by `id`: code in two files can be equal
+_UNHEARD = "<graphtrack rereading>"  # the file that the compiler's warnings are about
 _READ_THE_FRAME = {"locals", "eval", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
 _VARIABLE_FIELDS: dict[type, str] = {
     ast.Name: "id", ast.arg: "arg", ast.ExceptHandler: "name", ast.MatchAs: "name", ast.MatchStar: "name",
@@ -46,13 +49,13 @@ class Definition:
             place = inner.co_name, inner.co_firstlineno
             twins = [own for own in codes_in(self.code) if (own.co_name, own.co_firstlineno) == place]
             if len(twins) == 1:
-                _originals[inner] = twins[0]
+                _originals[id(inner)] = twins[0], weakref.ref(inner, functools.partial(_originals.pop, id(inner)))
         return code
 
 
 def original_of(code: CodeType) -> CodeType:
     """A function that a driver or a part defines is the one that the original would have defined."""
-    return _originals.get(code, code)
+    return _originals.get(id(code), (code,))[0]
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -86,28 +89,38 @@ def _flags(code: CodeType) -> int:
 
 
 def _compiled(module: ast.Module, file: str, flags: int) -> CodeType:
-    with warnings.catch_warnings(action="ignore"):  # they were issued when it was imported
-        code: CodeType = compile(module, file, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-    return code
+    return _moved(_compile_quietly(module, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), file)
+
+
+def _moved(code: CodeType, file: str) -> CodeType:
+    constants = tuple(_moved(c, file) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=file, co_consts=constants)
+
+
+def _compile_quietly(source: str | ast.Module, flags: int) -> Any:
+    """Its warnings were issued at the import. `catch_warnings` would hide other threads', and repeat earlier ones."""
+    filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()  # from Python 3.14, the context's
+    filters.insert(0, ignoring := ("ignore", None, Warning, re.compile(_UNHEARD), 0))
+    try:
+        return compile(source, _UNHEARD, "exec", flags, dont_inherit=True)
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset them
+            filters.remove(ignoring)
 
 
 @functools.lru_cache(maxsize=32)
 def _parsed(text: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(text)
+    return _compile_quietly(text, ast.PyCF_ONLY_AST)  # type: ignore[no-any-return]
 
 
 def definition_of(code: CodeType) -> Definition | None:
     """None if it has no usable source."""
     if code.co_flags & SUSPENDS or not _READ_THE_FRAME.isdisjoint(code.co_names):
         return None
-    try:
-        module = _parsed("".join(linecache.getlines(code.co_filename)))
-        top = next((node for node in module.body if code.co_firstlineno <= (node.end_lineno or 0)), None)
-        if top is None or not _compiles_to(module, top, code):
+    if (top := _statement_around(code)) is None:
+        linecache.checkcache(code.co_filename)  # it may have been edited and imported again
+        if (top := _statement_around(code)) is None:
             return None
-    except (SyntaxError, ValueError, RecursionError):
-        return None
     found = [(node, owner) for node, owner in _functions(top, "_") if _defines(node, code)]
     if not found:
         return None
@@ -117,6 +130,16 @@ def definition_of(code: CodeType) -> Definition | None:
         return None
     nonlocals = (name for inner in ast.walk(top) if isinstance(inner, ast.Nonlocal) for name in inner.names)
     return Definition(code, node, owner, frozenset(_mangled(name, owner) for name in nonlocals))
+
+
+def _statement_around(code: CodeType) -> ast.stmt | None:
+    """The one at the top level of its file."""
+    try:
+        module = _parsed("".join(linecache.getlines(code.co_filename)))
+        top = next((node for node in module.body if code.co_firstlineno <= (node.end_lineno or 0)), None)
+        return top if top is not None and _compiles_to(module, top, code) else None
+    except (SyntaxError, ValueError, RecursionError):
+        return None
 
 
 def _compiles_to(module: ast.Module, top: ast.stmt, code: CodeType) -> bool:
@@ -136,7 +159,8 @@ def _functions(node: ast.AST, owner: str) -> Iterator[tuple[ast.FunctionDef | as
 
 def _defines(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        return (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno
+        first = node.decorator_list[0] if node.decorator_list else node
+        return code.co_name != "<lambda>" and first.lineno == code.co_firstlineno
     body = node.body.lineno, node.body.end_lineno, node.body.col_offset, node.body.end_col_offset
     return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno and body in _positions(code)
 
