@@ -67,9 +67,11 @@ class _Rerouter:
     def __init__(self, read: Callable[[], Any], uses: _NameUses, route: Route) -> None:
         object.__setattr__(self, "state", (read, uses, route))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def __call__(self) -> Any:
+        """A method would put its frame between the caller and the callee, where `stacklevel` counts it."""
         read, _, route = object.__getattribute__(self, "state")
-        return route(read())(*args, **kwargs)
+        return route(read())
 
     def __getattribute__(self, name: str) -> Any:
         read, uses, route = object.__getattribute__(self, "state")
@@ -82,6 +84,7 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, namespace: dict[str, Any], uses: _NameUses, route: Route) -> None:
         super().__init__({name: namespace[name] for name in ("__builtins__", "__name__") if name in namespace})
+        self["__warningregistry__"] = namespace.setdefault("__warningregistry__", {})  # of those shown only once
         self._namespace, self._uses, self._route = namespace, uses, route
 
     def __missing__(self, name: str) -> Any:
