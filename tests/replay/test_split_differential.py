@@ -73,7 +73,7 @@ WORK = [
     "{r} = ({u} * {k} + {v}).sin() - 0.25", "{r} = ({u} * s.weight).tanh() + {v}.cos()",
     "{r} = ({u} - {v}.flip(1)).cos() * {k}", "{r} = ({u} @ s.matrix).sin() + {v} * s.gain",
     "{r} = ({u} + s.buffer).cos() * SCALE - {v}", "a, b = (b * {k}).sin(), (a + {u}).cos()",
-    "{r} = sum((each * {k}).sin() for each in ({u}, {v}))", "{r} = torch.stack([z.cos() for z in (a, b)]).mean(0) * {k}",
+    "{r} = sum((z * {k}).sin() for z in ({u}, {v}))", "{r} = torch.stack([z.cos() for z in (a, b)]).mean(0) * {k}",
     "{r} = (late := ({u} * {k}).sin()) + {v}.cos()", "{r} = ({u} + torch.rand_like({u})).sin() * {k}",
 ]  # fmt: skip
 PLAIN = [
@@ -168,7 +168,8 @@ class Writer:
         head = self.fill(*self.random.choice([
             ("for i in range(2):",), ("for i in range(3):", "    {r} = {r} + i"), ("for gain in (0.5, 1.5):",),
             ("for row in {u}[:2]:", "    {r} = {r} + row"), ("for i in range(1 + s.count % 2):",),
-            ("i{id} = 0", "while i{id} < 2:", "    i{id} += 1"), ("i{id} = 0", "while i{id} < 3 and {test}:", "    i{id} += 1"),
+            ("i{id} = 0", "while i{id} < 2:", "    i{id} += 1"),
+            ("i{id} = 0", "while i{id} < 3 and {test}:", "    i{id} += 1"),
             ("i{id} = 0", "while True:", "    if (i{id} := i{id} + 1) > 2:", "        break"),
         ]))  # fmt: skip
         return head + indented(self.work() + self.block(True)) + self.clause("else:", in_loop, 0.25)
