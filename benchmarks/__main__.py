@@ -7,7 +7,10 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-PARTS = ("calls", "memory", "startup", "host", "throughput", "bandwidth", "track", "plan", "dumps")
+from benchmarks.eager_programs import PROGRAMS
+from benchmarks.programs import PEERS
+
+PARTS = ("calls", "memory", "startup", "host", "throughput", "programs", "bandwidth", "track", "plan", "dumps")
 
 
 def as_markdown(table: Table) -> str:
@@ -21,12 +24,17 @@ def as_markdown(table: Table) -> str:
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--quick", is_flag=True, help="Small sizes and few rounds: shows that it runs, and measures little.")
 @click.option("--markdown", is_flag=True, help="Print tables as docs/performance.md has them.")
-def main(parts: tuple[str, ...], quick: bool, markdown: bool) -> None:
+@click.option("--program", "programs", multiple=True, type=click.Choice([*PROGRAMS]), help="A row of `programs`.")
+@click.option("--peer", "peers", multiple=True, type=click.Choice([*PEERS]), help="A tool that `programs` runs.")
+def main(
+    parts: tuple[str, ...], quick: bool, markdown: bool, programs: tuple[str, ...], peers: tuple[str, ...]
+) -> None:
     """Measure PARTS (by default all) on the best device present."""
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     console = Console(width=None if Console().is_terminal else 200)
     for part in parts or PARTS:
-        for table in importlib.import_module(f"benchmarks.{part}").run(device, quick):
+        chosen = (programs, peers) if part == "programs" else ()
+        for table in importlib.import_module(f"benchmarks.{part}").run(device, quick, *chosen):
             click.echo(as_markdown(table)) if markdown else console.print(table)
 
 
