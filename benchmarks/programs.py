@@ -1,6 +1,7 @@
 """Whole programs with only a decorator added: the share of eager's device calls and time that each tool leaves."""
 
 import functools
+import gc
 import multiprocessing
 import random
 import re
@@ -10,7 +11,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,10 @@ def verdict(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> str:
     return f"within {error:.0e}" if error <= TOLERANCE else f"DIFFERS by {error:.0e}"
 
 
+def in_a_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:120].rstrip('.')}"
+
+
 class Trial:
     """One program under one tool. After a failure its rounds do nothing."""
 
@@ -95,7 +99,7 @@ class Trial:
             for leaf in tree_leaves(result) if keep else ():
                 self.results.append(torch.as_tensor(leaf).detach().to("cpu", torch.float64, copy=True))
         except Exception as error:
-            self.figures.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+            self.figures.failure = in_a_line(error)
             return 0
         return seconds
 
@@ -111,6 +115,12 @@ class Trial:
         self.figures.device_calls = counter(lambda: [self.advance() for _ in range(rounds)]) / rounds
 
 
+def set_garbage_aside() -> None:
+    """A full collection of what the imports and the compiler left takes as long as 100 rounds, whoever sets it off."""
+    gc.collect()
+    gc.freeze()
+
+
 def measure(
     name: str, peers: Sequence[str], device: torch.device, quick: bool, counter: Counter | None
 ) -> dict[str, Figures]:
@@ -120,9 +130,11 @@ def measure(
     trials = {tool: Trial(PROGRAMS[name](device, decorator)) for tool, decorator in decorators.items()}
     is_checked = computes_values(device)
     for trial in trials.values():
+        set_garbage_aside()
         trial.settle()
         if is_checked:
             trial.figures.verdict = verdict(trial.results, trials["eager"].results)
+    set_garbage_aside()
     for _ in range(2 if quick else TIMED_ROUNDS):
         for trial in trials.values():
             trial.figures.round_seconds.append(trial.advance())
@@ -135,8 +147,8 @@ def cells(ours: Figures, eager: Figures) -> list[str]:
     if ours.failure:
         return ["", "", "", f"fails with {ours.failure.partition(':')[0]}"]
     calls = f"{ours.device_calls / eager.device_calls:.2f}" if ours.device_calls and eager.device_calls else ""
-    share = sum(ours.round_seconds) / sum(eager.round_seconds)  # no median: a late capture or compile has to count
-    return [calls, f"{share:.2f}", f"{ours.settling_seconds:.1f}", ours.verdict]
+    mean, median = (of(ours.round_seconds) / of(eager.round_seconds) for of in (statistics.mean, statistics.median))
+    return [calls, f"{mean:.2f} ({median:.2f})", f"{ours.settling_seconds:.1f}", ours.verdict]
 
 
 def run(
@@ -147,7 +159,7 @@ def run(
     if counter is None and device.type == "cuda" and profiler_sees_the_device():
         counter = profiled_calls
     notes = [] if counter else ["No calls are counted: the profiler sees no CUDA device."]
-    columns = [column for peer in peers for column in (f"{peer}: calls", "time", "settles in, s", "results")]
+    columns = [column for peer in peers for column in (f"{peer}: calls", "time (median)", "settles in, s", "results")]
     result = table("A round, as a share of eager's", device, "", "eager: calls", "ms", *columns)
     for name in programs or PROGRAMS:
         if name in STEERED_BY_VALUES and not computes_values(device):
@@ -157,7 +169,8 @@ def run(
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
                 figures = process.submit(measure, name, peers, device, quick, counter).result()
-            except BrokenProcessPool:
+            except RuntimeError as error:  # the process died, or its CUDA context did
+                notes.append(f"`{name}`: {in_a_line(error)}.")
                 result.add_row(name, "crashes")
                 continue
         notes += [f"`{name}`, {tool}: {each.failure}." for tool, each in figures.items() if each.failure]
