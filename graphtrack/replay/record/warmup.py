@@ -45,6 +45,8 @@ class Warmup:
     op_count: int  # of those that touch bytes
     obstacles: list[Obstacle]  # that it passed, and a capture would stop at unless they come only once
     first_calls: dict[CodeType, Stack]  # how each function was first reached
+    given_shapes: dict[str, torch.Size]  # of the tensors in its arguments, by path
+    made_shapes: set[torch.Size]  # of the new tensors in its result, and in its arguments
 
     obstacle: Obstacle | None = None  # known in advance, perhaps only once its outputs have been differentiated
     outputs_are_hooked: bool = False
@@ -74,13 +76,13 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
             recorder.storage(slot.value.untyped_storage(), "input")
     observer, interruptible = WarmupObserver(recorder, profile), interrupts.Allowed()
     numpy_state = _numpy_state()
+    given_shapes = {slot.path: slot.value.shape for slot in before.of_kind(Kind.TENSOR) if slot.argument}
     try:
         with modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
             result = hints.subject.call(before.args.value, before.kwargs.value)
     finally:
         observer.teach(hints, observer.device)
-    outputs = [leaf for leaf in _leaves(result) if isinstance(leaf, Tensor) and storage_of(leaf) is not None]
-    new = [tensor for tensor in outputs if recorder.is_born(tensor.untyped_storage())]
+    new = _new_tensors(result, recorder)
     has_history = any(t.grad_fn is not None for t in new) or (hints.differentiable and torch.is_grad_enabled())
     arguments = (slot.value.device for slot in before.of_kind(Kind.TENSOR) if slot.argument and slot.value.is_cuda)
     device = observer.device if observer.device.type == "cuda" else next(arguments, observer.device)
@@ -106,6 +108,8 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
         op_count=sum(bool(op.writes) for op in recorder.recording.ops),
         obstacles=list(obstacles.values()),
         first_calls=profile.first_calls,
+        given_shapes=given_shapes,
+        made_shapes={t.shape for t in (*new, *_new_tensors([before.args.value, before.kwargs.value], recorder))},
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,
     )
     for tensor in new if warmup.differentiable else ():
@@ -117,6 +121,11 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
 def _numpy_state() -> tuple[Any, ...]:
     _, keys, *rest = np.random.get_state()
     return keys[0], *rest  # type: ignore[index]
+
+
+def _new_tensors(value: Any, recorder: Recorder) -> list[Tensor]:
+    tensors = (leaf for leaf in _leaves(value) if isinstance(leaf, Tensor) and storage_of(leaf) is not None)
+    return [tensor for tensor in tensors if recorder.is_born(tensor.untyped_storage())]
 
 
 def _leaves(result: Any) -> list[Any]:

@@ -56,6 +56,7 @@ class Joined(Protocol):
     """A function that runs with its callees inlined."""
 
     inlined: Collection["Cut"]
+    sites: Collection["CallSite"]  # whose plain callees run inside its graphs
     has_failed: bool
 
     def __call__(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -73,6 +74,7 @@ class Cut:
         self.sites: dict[ast.stmt | None, CallSite] = {}  # with no source, all calls share one
         self._context, self._starts = context, set[ast.stmt]()
         self.names = variables.Variables(self.definition) if self.definition else None
+        self._idle: set[Run] = set()  # parts that run inside the driver
         self._driver: tuple[CodeType, CellType] | None = None
         self.namespace: dict[str, Any] | None = None
         self.name = code.co_qualname.rpartition("<locals>.")[2]
@@ -98,11 +100,11 @@ class Cut:
         definition, names, cuts, old, parts = self.definition, self.names, self._context.cuts, self.parts, {}
         assert definition is not None and names is not None
 
-        def outline_of(run: Run) -> Outline:
+        def outline_of(run: Run) -> Outline | None:
             parts[run] = old.get(run) or self._part(rewrite.outline(definition, names, run), namespace)
-            return parts[run][0]
+            return None if run in idle else parts[run][0]
 
-        eager, starts = {*self.eager}, {*self._starts}
+        eager, starts, idle = {*self.eager}, {*self._starts}, self._idle
         eager |= names.pinned if eager or starts or not names.can_move_whole else set()
         driver = Driver(definition, names, eager, starts, outline_of)
         table = [parts[each.run][1] if isinstance(each, Outline) else self._site(each) for each in driver.table]
@@ -141,10 +143,15 @@ class Cut:
     @property
     def is_idle(self) -> bool:
         """Whether all of it has run, and none of it is worth a graph."""
+        sites = [site for own, site in self.sites.items() if own is None or variables.makes_calls(own)]
         has_run = self._driver is not None and self.chain is None
-        return (
-            has_run and all(p.is_idle for _, p in self.parts.values()) and all(s.is_idle for s in self.sites.values())
-        )
+        return has_run and all(part.is_idle for _, part in self.parts.values()) and all(s.is_idle for s in sites)
+
+    def bypass_idle_parts(self) -> None:
+        if self.chain is not None:
+            self.chain.bypass_idle_parts()
+        elif not (idle := {run for run, (_, part) in self.parts.items() if part.is_idle}) <= self._idle:
+            self._idle, self._driver = idle, None
 
     # Inlining.
 
@@ -160,8 +167,17 @@ class Cut:
         self.chain = chain
         self._context.cuts += 1
         for cut in (self, *chain.inlined):
-            for _, part in cut.parts.values():
+            cut.forget_parts()
+        for site in chain.sites:
+            for callee in (cut for cut in site.cuts.values() if cut is not None and not cut.eager):
+                callee.forget_parts()
+            for part in site.wholes.values():
                 part.forget()
+
+    def forget_parts(self) -> None:
+        self._idle, self._driver = set(), None
+        for _, part in self.parts.values():
+            part.forget()
 
     # Cutting.
 
@@ -214,10 +230,11 @@ class CallSite:
     def __init__(self, context: Context) -> None:
         self.cuts: dict[CodeType, Cut | None] = {}  # None for a function that runs as it is
         self.wholes: dict[CodeType, Part] = {}  # callees that have no source to cut, or no need yet
-        self._context, self._is_marked = context, False
+        self._context, self._is_marked, self._has_run = context, False, False
         self._known: dict[int, tuple[CodeType, Cut | Part | None]] = {}  # by `id`, since hashing code is slow
 
     def __call__(self, callee: Any) -> Any:
+        self._has_run = True
         function, instance = resolve(callee)
         if function is None:
             is_partial = type(callee) is functools.partial
@@ -291,7 +308,8 @@ class CallSite:
 
     @property
     def is_idle(self) -> bool:
-        return all(each is None or each.is_idle for each in (*self.cuts.values(), *self.wholes.values()))
+        callees = *self.cuts.values(), *self.wholes.values()
+        return self._has_run and all(each is None or each.is_idle for each in callees)
 
     def bypass_idle_callees(self, inlined: Collection[Cut]) -> None:
         for key, (code, target) in list(self._known.items()):

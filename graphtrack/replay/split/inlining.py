@@ -171,6 +171,7 @@ class _Inliner:
         resume_at, resumptions = program.register("resume"), list[int]()
         caller = _Caller(self._at[value], resume_at, resumptions, scope.loops, (*self._caller.invokes, invoke))
         prologues = {id(cut.code): _Inliner(program, cut, self._inlined, caller).prologue() for cut in callees}
+        changing = self._cut.eager[statement].path  # a variable that a segment could not be given
         for piece, is_call in reversed(pieces):
             if is_call:
                 (name,), packed = variables.writes(piece), self._temporary()
@@ -187,6 +188,8 @@ class _Inliner:
                 piece.targets[0].id = packed
                 self._pass_to(flat_steps.pack, piece.value)
             after = self._compiled([piece], [after], scope, variables.reads(piece), site)
+            if changing in variables.reads(piece):
+                program.eager.update([after, *program.steps[after].successors[:is_call]])
             if any(isinstance(node, ast.BinOp | ast.AugAssign) for node in ast.walk(piece)):
                 self._describe(after, statement, statement)
         return after

@@ -171,6 +171,7 @@ class PartCutter:
         self._shape: Hashable = None
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        self._context.tally.learned |= not self.obstacle
         if self._strict:
             return None
         named = [*((self._subject.parameter(at), value) for at, value in enumerate(args)), *kwargs.items()]
@@ -180,7 +181,6 @@ class PartCutter:
         if len(self._layouts) > _REMEMBERED:
             self._layouts.pop()
         self._layouts.add(layout)
-        self._context.tally.learned |= not self.obstacle
         return self._subject.function if self.is_final or is_new else None  # a shape is not watched until it recurs
 
     def _count_changes(self, named: Iterable[tuple[str, Any]]) -> None:

@@ -137,9 +137,9 @@ class Driver:
 
     def __init__(
         self, definition: Definition, names: Variables, eager: Collection[ast.stmt], starts: Collection[ast.stmt],
-        outline_of: Callable[[Run], Outline],
+        outline_of: Callable[[Run], Outline | None],
     ) -> None:  # fmt: skip
-        """A new part begins at each of `starts`, even with no eager statement before it."""
+        """A new part begins at each of `starts`, even with no eager statement before it. With no outline it stays."""
         self.table: list[Outline | ast.stmt] = []
         self._eager, self._starts, self._outline_of = eager, starts, outline_of
         node = copy.copy(definition.node)
@@ -162,7 +162,8 @@ class Driver:
             edges = [at for at, statement in enumerate(statements) if not at or statement in self._starts]
             for start, stop in itertools.pairwise([*edges, len(statements)]):
                 run = tuple(statements[start:stop])
-                made += self._call(self._outline_of(run), may_catch) if _may_compute(run) else _inline(run)
+                part = self._outline_of(run) if _may_compute(run) else None
+                made += _inline(run) if part is None else self._call(part, may_catch)
         return made
 
     def _opened(self, statement: ast.stmt, may_catch: bool) -> ast.stmt:

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from graphtrack.replay.obstacle import Obstacle, Stack
-from graphtrack.replay.split.cuts import Cut
+from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.flat_steps import IN_SEGMENT_AT, CallStep, Registers, advance, live_registers
 from graphtrack.replay.split.inlining import FlatProgram
 from graphtrack.replay.split.parts import Context, Part
@@ -110,6 +110,10 @@ class Chain:
 
     def __init__(self, root: Cut, inlined: Collection[Cut], context: Context) -> None:
         self.program, self.inlined, self.has_failed = FlatProgram(root, inlined), inlined, False
+        self.sites: Collection[CallSite] = {
+            step.run.site for at, step in enumerate(self.program.steps)
+            if isinstance(step.run, CallStep) and at not in self.program.eager
+        }  # fmt: skip
         self.live = live_registers(self.program.steps)
         self._segments: dict[Hashable, Segment] = {}
         self._context = context
@@ -171,7 +175,7 @@ class Chain:
         return next((segment for segment in list(self._segments.values()) if segment.part is part), None)
 
     def _run_eagerly(self, numbers: set[int]) -> bool:
-        self.has_failed |= any(self.program.steps[at].is_graphed for at in numbers)
+        self.has_failed |= any(self._context.strict or self.program.steps[at].is_graphed for at in numbers)
         self.program.eager.update(numbers)
         self._drop_segments(numbers)
         self._context.cuts += 1

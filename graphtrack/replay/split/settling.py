@@ -23,8 +23,7 @@ def settle(site: CallSite, context: Context, inlined: Collection[Cut] = ()) -> N
             and _joins_parts(cut, callees := [*_callees(cut)])
         ):
             cut.join(Chain(cut, callees, context))
-        if cut.chain is not None:
-            cut.chain.bypass_idle_parts()
+        cut.bypass_idle_parts()
         for inner in list(cut.sites.values()):
             settle(inner, context, inlined if cut.chain is None else cut.chain.inlined)
 

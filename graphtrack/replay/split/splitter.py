@@ -59,6 +59,7 @@ class Splitter:
         self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
         self._unsettled_calls, self._is_settled, self._counted_cuts = 0, False, -1
         self._settled_in = -1, -1
+        self._grown: list[str] = []  # for each of the last warm-ups in a row, a cache that had grown
         self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
 
     def reset(self) -> None:
@@ -73,10 +74,15 @@ class Splitter:
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
         is_split = self._causes and (self._flags(args, kwargs) in self._causes or len(self._causes) > _MOST_FLAGS)
+        if not is_split and self._grown[1:]:
+            path, self._grown = self._grown[-1], []
+            return self.refused(Obstacle(f"`{path}` has a new shape after each call", "Use a static cache.", path=path))
         return self._run if is_split and not saved_tensor_hooks() else None
 
     def warmed_up(self, warmup: Warmup) -> None:
-        self._warmup = warmup
+        last, self._warmup = self._warmup, warmup
+        paths = _fed_back(last, warmup) if last else []
+        self._grown = self._grown + paths[:1] if paths else []
 
     def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
         warmup, strict, function = self._warmup, self._context.strict, self._subject.function
@@ -183,6 +189,13 @@ class Splitter:
             file = format_site(Site(node.code.co_filename, 0, name, "")).rpartition(":")[0]
             lines += [f"{file}: {text}" for _, text in sorted(entries) if text]
         return list(dict.fromkeys(map(printable, lines)))
+
+
+def _fed_back(last: Warmup, warmup: Warmup) -> list[str]:
+    """The arguments that have the new shape which the last call made, while the first has kept its own."""
+    changed = [path for path, shape in warmup.given_shapes.items() if last.given_shapes.get(path, shape) != shape]
+    is_batch = next(iter(warmup.given_shapes), None) in changed
+    return [] if is_batch else [path for path in changed if warmup.given_shapes[path] in last.made_shapes]
 
 
 def _is_always_small(warmup: Warmup) -> bool:
