@@ -124,15 +124,20 @@ class Dispatcher:
     ) -> Any:
         """With `insist`, a warm state is captured whatever the budget says. `eager` is a reason not to graph it."""
         try:
-            try:
-                with locking.holding(self.lock):
-                    outcome = self._choose(args, kwargs, insist) if eager is None else self._eagerly(eager)
-                    if type(outcome) is not _RealCall:
-                        return outcome
-                    self._real_calls[id(kwargs)] = threading.get_ident()
+            try:  # as `locking.holding` does. Each split call comes this way.
+                self.lock.acquire(False) or locking.wait_for(self.lock)
+                outcome = self._choose(args, kwargs, insist) if eager is None else self._eagerly(eager)
+                if type(outcome) is not _RealCall:
+                    return outcome
+                self._real_calls[id(kwargs)] = threading.get_ident()
             except locking.Stalled:
                 outcome = _RealCall(self.call_without_a_turn)
                 self._real_calls[id(kwargs)] = threading.get_ident()
+            finally:
+                try:  # noqa: SIM105
+                    self.lock.release()
+                except RuntimeError:
+                    pass
             return outcome.run(args, kwargs)
         finally:
             self._real_calls.pop(id(kwargs), None)

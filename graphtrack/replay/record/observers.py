@@ -1,6 +1,7 @@
 """The two observers of a call's ops: the warm-up's takes notes, and the capture's decides."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -154,6 +155,7 @@ class CaptureObserver(Watcher):
         self.opaque = False  # an op ran whose kernel may read tensors that it was not given
         self.users_check: Site | None = None  # the last one of the user's own that was deferred
         self.side_streams: set[torch.cuda.Stream] = set()
+        self._uploaded: dict[Hashable, Tensor] = {}
         self.obstacle: Obstacle | None = None  # the first, in case the user's code swallows it
         self._name, self._stand_ins, self._resizes, self._cuda = name, stand_ins, resizes, cuda
         self.device = CPU if cuda is None else cuda.graph.streams.device
@@ -306,8 +308,14 @@ class CaptureObserver(Watcher):
         def moved(value: Any) -> Any:
             if not (isinstance(value, Tensor) and value.is_cpu):
                 return value
-            target, upload = uploads.add(value, is_constant=(is_constant := self.host.sources([value]) == frozenset()))
+            is_constant = self.host.sources([value]) == frozenset()
+            # An index array is often used many times. Any other host op may have changed it.
+            layout = value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
+            if not is_constant and (key := (layout, len(self.host.ops) - len(self._uploaded))) in self._uploaded:
+                return self._uploaded[key]
+            target, upload = uploads.add(value, is_constant=is_constant)
             if not is_constant:
+                self._uploaded[key] = target
                 self.perform(Call("aten", "graphtrack.upload", lambda: None, (), {}, [value], []), self.site())
                 self.host.add(self.last_op, upload, [value])
             return target

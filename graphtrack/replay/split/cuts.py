@@ -19,6 +19,7 @@ from graphtrack.replay.split.parts import Context, Part
 from graphtrack.replay.split.rewrite import KEEP, TABLE, UNBOUND, Driver, Outline, Run
 from graphtrack.replay.state.snapshot import Subject
 
+_CALL_MODULE = Module.__call__
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
@@ -29,11 +30,18 @@ def _can_cut(code: CodeType) -> bool:
 
 def instantiate(code: CodeType, like: FunctionType, table: CellType | None = None) -> FunctionType:
     """A function with the globals, the defaults and the cells of `like`."""
-    cells: Any = like.__closure__
-    closure: Any = tuple([table if n == TABLE else cells[like.__code__.co_freevars.index(n)] for n in code.co_freevars])
+    closure = _picker(code.co_freevars, like.__code__.co_freevars)((*(like.__closure__ or ()), table))
     made = FunctionType(code, like.__globals__, None, like.__defaults__, closure)
     made.__kwdefaults__ = like.__kwdefaults__
     return made
+
+
+@functools.lru_cache(maxsize=1024)
+def _picker(wanted: tuple[str, ...], own: tuple[str, ...]) -> Callable[[tuple[Any, ...]], Any]:
+    places = [(*own, TABLE).index(name) for name in wanted]
+    if not places[1:]:
+        return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    return operator.itemgetter(*places)
 
 
 def resolve(callee: Any) -> tuple[FunctionType | None, tuple[Any, ...]]:
@@ -46,8 +54,10 @@ def resolve(callee: Any) -> tuple[FunctionType | None, tuple[Any, ...]]:
     elif kind is BuiltinFunctionType or kind is type:
         return None, ()
     else:
-        function, instance = _class_attribute(kind, "__call__"), callee
-    if function is Module.__call__ and nn_modules.only_calls_forward(instance):
+        function, instance = kind.__call__, callee
+        if function is not _CALL_MODULE and function is not _class_attribute(kind, "__call__"):  # a static method, say
+            return None, ()
+    if function is _CALL_MODULE and nn_modules.only_calls_forward(instance):
         return resolve(instance.forward)
     return (function, (instance,)) if type(function) is FunctionType else (None, ())
 
@@ -235,11 +245,13 @@ class CallSite:
 
     def __call__(self, callee: Any) -> Any:
         self._has_run = True
+        if (kind := type(callee)) is BuiltinFunctionType or kind is type:
+            return callee
         function, instance = resolve(callee)
         if function is None:
-            is_partial = type(callee) is functools.partial
+            is_partial = kind is functools.partial
             return functools.partial(self(callee.func), *callee.args, **callee.keywords) if is_partial else callee
-        is_hooked = function is Module.__call__ and self._is_marked and not nn_modules.is_compiled(instance[0])
+        is_hooked = function is _CALL_MODULE and self._is_marked and not nn_modules.is_compiled(instance[0])
         if is_hooked and (hooked := _hooked_call()):
             return MethodType(instantiate(hooked, nn_modules.call_with_hooks, CellType([self])), *instance)
         _, target = self._known.get(id(function.__code__)) or self._meet(function.__code__)

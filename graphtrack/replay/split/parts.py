@@ -27,13 +27,17 @@ _REMEMBERED = 256
 _READS = {"LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST"}
 
 
-class CallTally(threading.local):
-    """Of the split call that a thread is in."""
+class CallTally:
+    """Of one split call."""
 
     shape: Hashable = None  # of its first tensor
     graphed_ops = 0
     captured = False
     learned = False  # a part did something other than it will from now on
+
+
+class _Current(threading.local):
+    tally = CallTally()  # of the split call that the thread is in
 
 
 Wrapper = tuple[Callable[..., Any], Dispatcher]
@@ -45,8 +49,9 @@ class Context:
 
     wrap: Callable[[Subject, Cutter], Wrapper]
     strict: bool
-    tally: CallTally = field(default_factory=CallTally)
+    current: _Current = field(default_factory=_Current)
     cuts: int = 0  # how often anything has been cut
+    idle_parts: int = 0  # how many have been found to have no use for a graph
 
 
 class Owner(Protocol):
@@ -83,7 +88,7 @@ class Part:
     def __init__(self, subject: Subject, owner: Owner, context: Context) -> None:
         self.subject, self.owner, self.context = subject, weakref.ref(owner), context
         self.instances: dict[tuple[int, ...], Instance] = {}
-        self._function, self._tally = subject.function, context.tally
+        self._function, self._current = subject.function, context.current
         self._modules: list[int] | None = None  # their positions among the arguments
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,12 +102,13 @@ class Part:
         replays, captures = (history := dispatcher.history).replays, history.captures
         result = call(*args, **kwargs)
         if history.replays != replays:
-            self._tally.graphed_ops += instance.cutter.op_count or 1
+            (tally := self._current.tally).graphed_ops += instance.cutter.op_count or 1
             instance.cutter.has_replayed = True
             if history.captures != captures:
-                self._tally.captured = self._tally.learned = True
+                tally.captured = tally.learned = True
         elif instance.cutter.is_final:
             instance.wrapper = None
+            self.context.idle_parts += 1
         return result
 
     def _add_instance(self, args: tuple[Any, ...]) -> "Instance":
@@ -171,7 +177,7 @@ class PartCutter:
         self._shape: Hashable = None
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-        self._context.tally.learned |= not self.obstacle
+        self._context.current.tally.learned |= not self.obstacle
         if self._strict:
             return None
         named = [*((self._subject.parameter(at), value) for at, value in enumerate(args)), *kwargs.items()]
@@ -184,7 +190,7 @@ class PartCutter:
         return self._subject.function if self.is_final or is_new else None  # a shape is not watched until it recurs
 
     def _count_changes(self, named: Iterable[tuple[str, Any]]) -> None:
-        shape, self._shape = self._shape, self._context.tally.shape
+        shape, self._shape = self._shape, self._context.current.tally.shape
         if self.has_replayed:
             self._values.clear()
         self.has_replayed = False

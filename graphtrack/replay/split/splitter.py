@@ -20,11 +20,12 @@ from graphtrack.replay.history import History
 from graphtrack.replay.obstacle import Obstacle, call_split
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.split.cuts import CallSite, Cut
-from graphtrack.replay.split.parts import MIN_OPS, Context, Part, mark_path
+from graphtrack.replay.split.parts import MIN_OPS, CallTally, Context, Part, mark_path
 from graphtrack.replay.split.settling import settle
 from graphtrack.replay.state.snapshot import Subject
 
 _MOST_CALLS_TO_SETTLE = 32
+_MOST_ODD_CALLS = 4
 _MOST_FLAGS = 16
 
 
@@ -54,11 +55,11 @@ class Splitter:
 
     def __init__(self, subject: Subject, history: History, context: Context) -> None:
         self._subject, self._history, self._context = subject, history, context
-        self._root = CallSite(context)
+        self._root, self._attributes = CallSite(context), getattr(subject.function, "__dict__", {})
         self._warmup: Warmup | None = None
         self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
-        self._unsettled_calls, self._is_settled, self._counted_cuts = 0, False, -1
-        self._settled_in = -1, -1
+        self._calls, self._odd_calls, self._is_settled, self._counted_cuts = 0, 0, False, -1
+        self._settled_in = -1, -1, -1
         self._grown: list[str] = []  # for each of the last warm-ups in a row, a cache that had grown
         self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
 
@@ -68,9 +69,7 @@ class Splitter:
     def _flags(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         """A function may fit one graph with `log=False`, or in `eval()`, though it does not otherwise."""
         flags = [value if type(value) is bool else value is None for value in (*args, *kwargs.values())]
-        return *flags, vars(self._subject.function).get("training") if hasattr(
-            self._subject.function, "__dict__"
-        ) else None
+        return *flags, self._attributes.get("training")
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
         is_split = self._causes and (self._flags(args, kwargs) in self._causes or len(self._causes) > _MOST_FLAGS)
@@ -103,37 +102,49 @@ class Splitter:
         return run
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        tally, cuts = self._context.tally, self._context.cuts
-        outer = dict(vars(tally))  # the function may call itself
-        tally.shape = next((value.shape for value in (*args, *kwargs.values()) if type(value) is Tensor), None)
-        tally.graphed_ops, tally.captured, tally.learned = 0, False, False
-        was_settled = self._is_settled
-        is_overdue = self._unsettled_calls == _MOST_CALLS_TO_SETTLE
+        context, outer = self._context, self._context.current.tally  # the function may call itself
+        cuts, tally = context.cuts, CallTally()
+        for value in args + tuple(kwargs.values()) if kwargs else args:
+            if type(value) is Tensor:
+                tally.shape = value.shape
+                break
         try:
-            if not (cuts != self._counted_cuts and (self._is_settled or is_overdue)):
-                return call_split(self._root(self._subject.function), args, kwargs)
-            with _EagerOps() as eager:
-                result = call_split(self._root(self._subject.function), args, kwargs)
-            if is_overdue or not tally.learned:
-                self._counted_cuts = cuts
-                self._judge(tally.graphed_ops, eager.by_device[True] or eager.by_device[False])
-            return result
+            context.current.tally = tally
+            if cuts != self._counted_cuts and (self._is_settled or self._calls == _MOST_CALLS_TO_SETTLE):
+                return self._run_counting(tally, args, kwargs)
+            return call_split(self._root(self._subject.function), args, kwargs)
         finally:
-            self._is_settled = not tally.learned and cuts == self._context.cuts
-            self._unsettled_calls += 1
-            if (self._is_settled and not was_settled) or self._unsettled_calls % _MOST_CALLS_TO_SETTLE == 0:
+            context.current.tally = outer
+            self._calls += 1
+            was_settled, self._is_settled = self._is_settled, not tally.learned and cuts == context.cuts
+            if (self._is_settled and not was_settled) or not self._calls % _MOST_CALLS_TO_SETTLE:
                 self._settle()
             if tally.graphed_ops:
                 self._history.replayed_in_parts(captured=tally.captured)
             else:
                 self._history.ran_eagerly("in parts, none of which had a graph")
-            vars(tally).update(outer)
+
+    def _run_counting(self, tally: CallTally, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cuts, is_overdue = self._context.cuts, not self._is_settled
+        with _EagerOps() as counter:
+            result = call_split(self._root(self._subject.function), args, kwargs)
+        eager = counter.by_device[True] or counter.by_device[False]
+        if not tally.graphed_ops and (self._history.replays or eager.total() < MIN_OPS):
+            self._odd_calls += 1  # an early return, or a new shape, says little about the others
+            if self._odd_calls < _MOST_ODD_CALLS:
+                return result
+        if is_overdue or not tally.learned:
+            self._counted_cuts, self._odd_calls = cuts, 0
+            if tally.graphed_ops or not self._history.replays:
+                self._judge(tally.graphed_ops, eager)
+        return result
 
     def _settle(self) -> None:
-        if (state := (self._context.cuts, self._history.captures)) != self._settled_in:
+        context = self._context
+        if (state := (context.cuts, context.idle_parts, self._history.captures)) != self._settled_in:
             self._settled_in = state
-            settle(self._root, self._context)
-            self._is_settled &= state[0] == self._context.cuts
+            settle(self._root, context)
+            self._is_settled &= state[0] == context.cuts
 
     def _judge(self, graphed: int, eager: Counter[Site | None]) -> None:
         self._ops = graphed, graphed + eager.total()
