@@ -7,6 +7,7 @@ import collections
 import contextlib
 import gc
 import linecache
+import re
 import sys
 import time
 import traceback
@@ -26,7 +27,7 @@ import torch
 from torch import nn
 import graphtrack
 
-SCALE = 0.5
+SCALE, ERRORS = 0.5, (ValueError, NameError, LookupError)
 
 @graphtrack.eager
 def marked(x, by=1.0):
@@ -54,6 +55,10 @@ def noted(name):
     finally:
         log.append(("exit", name))
 
+class Base:
+    def bias(self):
+        return 0.25
+
 def scaling_hook(module, args, result):
     return (result * 0.5).sin() + args[0].cos()
 
@@ -79,9 +84,13 @@ WORK = [
 PLAIN = [
     "{r} = {u}", "s.last = {u}.detach()", "log.append({id})", "s.buffer.mul_(0.5).add_({u}.detach()[0])",
     "s.buffer = s.buffer * 0.5 + {u}.detach()[0]", "late = {u}.cos()", "n = {id}", "n += 1", "{r} = {u} + n % 3",
+    "kept.append({u}.sin())", "{r} = kept[-1] + len(kept)", "kept = [{u}, *kept[:1]]", "kept[0] = {u} * {k}",
+    "box['v'] = {u}.cos()", "{r} = box.get('v', {v}) * {k}", "box['kept'] = kept; box['kept'].append({u})",
+    "{r} = {u}[:]", "{r} = {u} if a is b else {v} * 0.5", "box = dict(box, v={u})", "{r} = {u}.detach()",
+    "s.kept = kept", "{r} = {u} + s.kept[-1].detach().mean()", "late = {u} * 2; {r} = late + {v}; del late",
 ]  # fmt: skip
-RISKY = ["{r} = {u} + late", "del late", "assert {test}, {id}"]
-IN_PLACE = ["{r} += {u}.sin()", "{r}.mul_(0.5)", "{r}[0] = {u}[-1].cos()"]
+RISKY = ["{r} = {u} + late", "del late", "assert {test}, {id}", "{r} = {u} + {v}[n % 4]", "{r} = {u} + box['v']"]
+IN_PLACE = ["{r} += {u}.sin()", "{r}.mul_(0.5)", "{r}[0] = {u}[-1].cos()", "kept[-1].mul_(0.5)", "row.add_(0.25)"]
 OBSTACLES = [
     "log.append({u}.sum().item())", "log.append({u}.sum().item())", "n = int({u}.sum().item() > 0)",
     "{r} = {u} * {v}.mean().item()", "{r} = {u} + {v}[{v} > 0.2].sum().sin()", "{r} = {u} * random.random()",
@@ -94,13 +103,14 @@ TESTS = [
     "{u}.sum() > 0", "{u}[0, 0] > {v}[-1, 1]", "{u}.mean().item() < 0.4", "random.random() < 0.5", "s.count % 2",
     "n % 2", "s.flag", "not s.flag", "len({u}) > 2", "(n := int({u}.argmax())) > 3",
 ]  # fmt: skip
-MANAGERS = ["torch.no_grad()", "noted({id})", "noted({id}) as gain", "contextlib.suppress(ValueError, NameError)"]
+MANAGERS = ["torch.no_grad()", "noted({id})", "noted({id}) as gain", "contextlib.suppress(*ERRORS)"]
 CALLS = ["{f}({u}, {v})", "{f}({u}, y={v})", "{f}({u}, {v}, 0.25)", "{f}({u}, {v}, gain={k})", "{f}(*(a, b), **{{}})"]
 OVER_LAYERS = [
     ("for layer in s.layers:", "{r} = layer({r})"), ("for layer in s.layers[1:]:", "{r} = layer({r}, {u})"),
     ("for at, layer in enumerate(s.layers):", "{r} = layer({r}, y={u}) + at"),
     ("for layer, by in zip(s.layers, (0.5, 1.5, 1.0)):", "{r} = layer({r}) * by"),
     ("for at in range(len(s.layers)):", "{r} = s.layers[at]({r})"),
+    ("for _ in range(1):", "{r} = nn.Sequential(*s.layers)({r})"), ("for _ in s.layers[:1]:", "{r} = s.sequence({r})"),
     ("for layer in reversed(s.layers):", "{r} = {r} + layer({r}).sin()"),
 ]  # fmt: skip
 CALLEES = {
@@ -108,10 +118,17 @@ CALLEES = {
     "decorated": ("{name}", ["@{decorator}", "def {name}(x, y, gain=0.5):"], []),
     "method": ("{name}.run", ["class Of_{name}:", "    __bias = 0.25", "    def run(self, x, y, gain=0.5):"],
                ["{name} = Of_{name}()"]),
+    "subclass": ("{name}", ["class Of_{name}(Base):", "    def __call__(self, x, y, gain=0.5):"], ["{name} = Of_{name}()"]),
+    "lambda": ("{name}", ["def of_{name}(x, y, gain=0.5):"],
+               ["{name} = lambda x, y, gain=0.5: of_{name}(x.sin(), y, gain).cos() * y.max().item()"]),
+    "generator": ("{name}", ["def of_{name}(x, y, gain=0.5):"],
+                  ["def each_{name}(x, y, gain):", "    for by in (gain, 0.25):", "        yield of_{name}(x, y, by)",
+                   "def {name}(x, y, gain=0.5):", "    return sum(each_{name}(x, y, gain))"]),
     "closure": ("{name}", ["def make_{name}(cell):", "    def inner(x, y, gain=0.5):"],
                 ["    return inner", "{name} = make_{name}(0.75)", "cells.append({name})"]),
 }  # fmt: skip
-OWN_NUMBER = {"method": "self.__bias", "closure": "cell"}
+VARIABLES = {"kept": "kept = [a]", "box": "box = {}", "row": "row = b[0]", "bias": "bias = super().bias()"}
+OWN_NUMBER = {"method": "self.__bias", "closure": "cell", "subclass": "bias"}
 
 
 def indented(lines, levels=1):
@@ -161,6 +178,9 @@ class Writer:
         return self.fill(head) + indented(self.block(in_loop)) if self.random.random() < chance else []
 
     def branch(self, in_loop):
+        if self.random.random() < 0.15:
+            cases = self.clause("case True, late:", in_loop) + self.clause("case _, late if n % 2:", in_loop)
+            return self.fill("match bool({test}), {u}.cos():") + indented(cases)
         clauses = ("if {test}:", 1), ("elif {test}:", 0.2), ("else:", 0.5)
         return [line for head, chance in clauses for line in self.clause(head, in_loop, chance)]
 
@@ -178,17 +198,21 @@ class Writer:
         raising = self.fill("if {test}:", "    raise ValueError({id})") if self.random.random() < 0.6 else []
         lines = ["try:", *indented(self.work() + raising + self.block(in_loop))]
         if catches := self.random.random() < 0.7:
-            lines += ["except (ValueError, NameError) as error:", "    log.append(type(error).__name__)"]
+            lines += ["except ERRORS as error:", "    log.append(type(error).__name__)"]
             lines += indented(self.block(in_loop)) + self.clause("else:", in_loop, 0.3)
         return lines + self.clause("finally:", in_loop, 0.4 if catches else 1)
 
     def managed(self, in_loop):
         return self.clause(f"with {self.random.choice(MANAGERS)}:", in_loop) + indented(self.work())
 
-    def body(self, *numbers, result="t + a * b"):
+    def body(self, *numbers, result="t + a * b", is_program=False):
         outer, self.numbers = self.numbers, ["0.5", "gain", *numbers]
         lines = self.block(length=3, needs_obstacle=self.random.random() < 0.7)
-        lines = ["a, b, t, n = x.sin(), y * gain, x - y.cos(), 0", *lines, *self.work(), f"return {result}"]
+        while self.room and is_program:
+            lines += self.piece(False)
+        lines += [*self.work(), f"return {result}"]
+        uses = (text for name, text in VARIABLES.items() if re.search(rf"(?<![.'_])\b{name}\b", "\n".join(lines)))
+        lines = ["a, b, t, n = x.sin(), y * gain, x - y.cos(), 0", *uses, *lines]
         self.numbers = outer
         return lines
 
@@ -225,9 +249,7 @@ class Writer:
 
     def program(self):
         result = self.random.choice(["t + a * b", "t, a, b", "{'t': t + a, 'n': n, 'b': [b[1:]]}"])
-        lines = self.body(result=result)
-        while self.room:
-            lines[-2:-2] = self.piece(False)
+        lines = self.body(result=result, is_program=True)
         if self.gradients and self.random.random() < 0.4:
             lines[-1:] = ["loss = (t * s.weight + a).square().mean()", *self.one_of(OBSTACLES)]
             lines += ["if loss.requires_grad:", "    loss.backward()", "return loss.detach(), b.detach()"]
@@ -248,11 +270,12 @@ class World:
         self.device, self.gradients, self.rows, self.grad_mode, self.gain = device, gradients, 3, True, 0.5
         s = self.s = types.SimpleNamespace(gain=0.5, flag=True, count=0, rate=1.0, last=None, history=[])
         s.weight, s.buffer = self.new(1, 4).requires_grad_(gradients), self.new(2, 4)
-        s.matrix, s.cache = self.new(3, 4, 4), self.new(4, 1, 4)
+        s.matrix, s.cache, s.kept = self.new(3, 4, 4), self.new(4, 1, 4), [self.new(5, 4)]
         self.log, self.cells, self.hooks = [], [], []
         self.namespace = {"s": s, "log": self.log, "cells": self.cells, "__name__": "program"}
         exec(code, self.namespace)
         s.layers = torch.nn.ModuleList(self.layer(at) for at in range(2 * ("Layer" in self.namespace)))
+        s.sequence = torch.nn.Sequential(*s.layers, torch.nn.Tanh())
         self.function = wrap(self.namespace["program"])
 
     def new(self, value, *shape):
@@ -301,10 +324,11 @@ class World:
         random.seed(value)
         (torch.default_generator if self.device.type == "cpu" else torch.cuda).manual_seed(value)
         x, y, s.rate = self.new(value, self.rows, 4), self.new(value * 1.3, self.rows, 4), s.rate * 0.97
+        x.requires_grad_(self.gradients and self.rows == 2)
         with torch.set_grad_enabled(self.grad_mode):
             try:
                 result = self.function(x, y, self.gain)
-            except (ValueError, NameError, AssertionError) as error:
+            except (ValueError, NameError, LookupError, AssertionError) as error:
                 frames = traceback.walk_tb(error.__traceback__)
                 own = [line for frame, line in frames if frame.f_code.co_filename.startswith("random_program")]
                 result = type(error).__name__, str(error), own[-1:]
@@ -313,8 +337,8 @@ class World:
             sum(tensor.sum() for tensor in tracked).backward()
         seen = {
             "log": list(self.log), "result": result, "arguments": [x, y], "grad mode": mode, "drawn": random.random(),
-            "state": [s.count, s.last, s.buffer, s.cache, s.history[-2:], len(s.history)],
-            "gradients": [weight.grad for weight in self.weights()],
+            "state": [s.count, s.last, s.buffer, s.cache, s.history[-2:], len(s.history), s.kept],
+            "gradients": [tensor.grad for tensor in (x, *self.weights())],
         }  # fmt: skip
         if clears:
             self.log.clear()
@@ -359,7 +383,7 @@ def steps_of(seed, source):
 def run_program(device, seed, wrap=graphtrack.capture):
     """Returns the wrapper's statistics."""
     (source, gradients), file = write_program(seed), f"random_program_{seed}.py"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True) * (seed % 12 < 11), file  # or none
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # a jump out of `finally`
         code = compile(source, file, "exec")
     eager, captured = worlds = [World(device, code, gradients, each) for each in (lambda function: function, wrap)]
