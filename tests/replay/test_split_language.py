@@ -243,6 +243,27 @@ def test_a_closure_that_is_stored_by_a_call_sees_later_assignments(bench):
     assert is_split_like_eager(bench, function)
 
 
+def test_a_generator_assigns_the_variable_that_later_parts_read(bench):
+    def function(x, log):
+        last = x
+        steps = ((last := work(x) * i) for i in (1, 2))
+        log.append(next(steps).sum().item())
+        return work(last)
+
+    assert is_split_like_eager(bench, function)
+
+
+def test_a_variable_named_like_a_builtin_may_keep_a_generator(bench):
+    def function(x, log, sum=iter):
+        y = work(x)
+        steps = sum(y * i for i in (1, 2))
+        log.append(x.sum().item())
+        y = work(y)
+        return next(steps) + y
+
+    assert is_split_like_eager(bench, function)
+
+
 def test_an_unbound_variable_is_an_error_only_where_it_is_read(bench):
     def function(x, log):
         if is_bound := is_odd(x):
@@ -289,9 +310,10 @@ class Resource:
     pass
 
 
-def test_an_object_lives_as_long_as_its_variable(bench):
+@pytest.mark.parametrize("make", [lambda x: Resource(), work], ids=["object", "tensor"])
+def test_an_object_lives_as_long_as_its_variable(bench, make):
     def function(x, log):
-        resource = Resource()
+        resource = make(x)
         reference = weakref.ref(resource)
         log.append(x.sum().item())
         log.append(reference() is None)
@@ -505,9 +527,8 @@ def test_a_traceback_has_the_users_own_lines(bench):
 
 def warning(x, log):
     y = work(x)
-    if y.sum().item():
-        warnings.warn("here", UserWarning, stacklevel=1)
-        warnings.warn("the caller", UserWarning, stacklevel=2)
+    warnings.warn("here" if y.isfinite().all() else "", UserWarning, stacklevel=1)
+    warnings.warn("the caller" if y.isfinite().all() else "", UserWarning, stacklevel=2)
     return work(y)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from torch import Tensor
+from torch.nn import Parameter
 
 from graphtrack.observe.frames import local_variables
 from graphtrack.observe.source import commas
@@ -68,9 +68,9 @@ def keep(*unused: Any) -> tuple[Any, ...]:
 
 
 def _is_watched(value: Any) -> bool:
-    """Torch, Python and the guards refer weakly to tensors, modules and classes, whose death they do not show."""
+    """Torch, Python and the guards refer weakly to parameters, modules and classes, whose death they do not show."""
     references = weakref.getweakrefs(value)
-    if references and not (callable(value) or isinstance(value, Tensor)):
+    if references and not (callable(value) or isinstance(value, Parameter)):
         return True
     return any(type(ref) is weakref.ref and type(ref.__callback__) is weakref.finalize for ref in references)
 

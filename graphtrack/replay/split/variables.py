@@ -138,7 +138,7 @@ class Variables:
         self._all = self.locals | free
         # A part works on copies of variables, so it must not see or make a difference between a copy and its cell.
         constants = {name for name in parameters(node.args) if bindings[name] == 1}
-        captured = {s: (_captured(s) & self._all) - constants for s in self.statements}
+        captured = {s: (_captured(s, self._all) & self._all) - constants for s in self.statements}
         shared = frozenset(name for names in captured.values() for name in names)
         volatile = definition.rebindable & self._all
         self.can_move_whole = not (volatile | shared) & free
@@ -213,14 +213,16 @@ def deleted(run: Sequence[ast.stmt]) -> set[str]:
     return caught | {name for s in statements if isinstance(s, ast.Delete) for name in writes(s)}
 
 
-def _captured(statement: ast.stmt) -> set[str]:
-    """The names that a closure, made by this statement, could read after it."""
+def _captured(statement: ast.stmt, variables: frozenset[str]) -> set[str]:
+    """The names that a closure, made by this statement, could read or assign after it."""
     if isinstance(statement, _DEFINITIONS):
         return reads(statement)
     nodes = list(header(statement))
-    done = {id(argument) for node in nodes if isinstance(node, ast.Call) for argument in _consumed(node)}
+    calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") not in variables)
+    done = {id(argument) for call in calls for argument in _consumed(call)}
     closures = [node for node in nodes if isinstance(node, ast.Lambda | ast.GeneratorExp) and id(node) not in done]
-    return {name for node in closures for name in reads(node)}
+    assigned = (n.target.id for node in closures for n in header(node) if isinstance(n, ast.NamedExpr))
+    return {name for node in closures for name in reads(node)}.union(assigned)
 
 
 def _consumed(call: ast.Call) -> list[ast.expr]:
