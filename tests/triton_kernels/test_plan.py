@@ -144,7 +144,7 @@ def test_a_dropped_plan_gives_its_table_back_behind_each_stream_that_it_ran_on(m
 def test_without_triton_copies_are_right_and_it_is_said_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "graphtrack.triton_kernels.kernel", None)
     monkeypatch.setattr(loading, "_compiled", loading._compiled.__wrapped__)
-    monkeypatch.setattr("graphtrack.triton_kernels.plan.loaded_kernel", loading.loaded_kernel.__wrapped__)
+    monkeypatch.setattr("graphtrack.triton_kernels.copy_plan.loaded_kernel", loading.loaded_kernel.__wrapped__)
     monkeypatch.setattr(copies, "_reported", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
