@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import warnings
 
 import pytest
 import torch
@@ -45,12 +46,14 @@ class Bench:
         return wrappers[0]
 
     def same_eagerly(self, program, match, **options):
-        """The results are eager's, with exactly one warning. With `strict`, that warning is an error."""
+        """The results are eager's, split or not. Unsplit there is exactly one warning, and with `strict` an error."""
         with pytest.warns(graphtrack.GraphtrackWarning, match=match) as caught:
-            wrapper = self.same(program, graphed=False, **options)
+            wrapper = self.same(program, graphed=False, split=False, **options)
         (warning,) = [w for w in caught if w.category is graphtrack.GraphtrackWarning]
         with pytest.raises(graphtrack.UncapturableError, match=match):
             program(lambda function: graphtrack.capture(function, strict=True, **options))
+        with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
+            self.same(program, graphed=False, **options)
         return wrapper, str(warning.message)
 
 

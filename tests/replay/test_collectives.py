@@ -142,7 +142,9 @@ def test_beside_nccl_the_cache_is_emptied_only_when_memory_runs_out(cuda, monkey
 def test_a_collective_is_judged_by_its_own_group_and_device(cuda, group, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     gloo, mixed = dist.new_group([0], backend="gloo"), dist.new_group([0], backend="cpu:gloo,cuda:fake")
-    refused, taken = (graphtrack.capture(lambda x, own=own: dist.all_reduce(x, group=own)) for own in (gloo, mixed))
+    refused, taken = (
+        graphtrack.capture(lambda x, own=own: dist.all_reduce(x, group=own), split=False) for own in (gloo, mixed)
+    )
     with pytest.warns(graphtrack.GraphtrackWarning, match="runs on gloo"):
         refused(cuda.vector()), refused(cuda.vector())
     taken(cuda.vector()), taken(cuda.vector())

@@ -173,7 +173,7 @@ def test_a_scheduled_float_lr_costs_few_captures_and_is_graphed_once_it_settles(
             optimizer.param_groups[0]["lr"] = 0.1 / (1 + min(step, 100) // period)
             train(bench.rows())
             if step == 100 and hasattr(train, "stats"):
-                assert train.stats.captures <= 5
+                assert train.stats.captures <= (8 if train.stats.split_calls else 5)  # its parts are captured too
         return list(net.parameters())
 
     wrapper, _ = bench.same_eagerly(program, r"optimizer\.param_groups\[0\]\['lr'\]")
