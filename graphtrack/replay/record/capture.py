@@ -275,7 +275,8 @@ class _Capturer:
             self.result, self.journal, find := Lookups(snapshot), self.stand_ins, recorder, hints, job.padding
         )
         result, stores = results.build(self.result, "result"), tuple(map(results.store, self.assignments))
-        history, spent = self._history({v: t for v, t in results.new_tensors.items() if t.grad_fn is not None})
+        with_history: dict[Variable, torch.Tensor] = {v: t for v, t in results.new_tensors.items() if t.grad_fn}
+        history, spent = self._history(with_history, results.new_leaves)
         recorder.refresh()
         if self.pool.cuda is not None and self.cuda is not None:
             segments = segment_records(allocator_segments(self.pool.cuda.handle))
@@ -298,7 +299,9 @@ class _Capturer:
                 gc.collect(generation)
         return trace
 
-    def _history(self, outputs: dict[Variable, torch.Tensor]) -> tuple[Autograd | None, tuple[Variable, ...]]:
+    def _history(
+        self, outputs: dict[Variable, torch.Tensor], new_leaves: dict[int, str]
+    ) -> tuple[Autograd | None, tuple[Variable, ...]]:
         """Of new tensors that have a `grad_fn`: their autograd graph, or else those that cannot be differentiated."""
         warmup, leaves = self.job.warmup, {id(stand_in): slot for slot, stand_in in self.stand_ins.by_slot.items()}
         if not outputs or not warmup.differentiable:
@@ -309,7 +312,7 @@ class _Capturer:
                 remedy = "Detach it, or split the function."
                 raise Obstacle("it runs a backward, and leaves a tensor for another", remedy)
             return None, tuple(outputs)
-        parts = backward.parts_of(outputs, leaves, self._is_local_leaf)
+        parts = backward.parts_of(outputs, leaves, lambda leaf: self._is_local_leaf(leaf, new_leaves))
         if warmup.outputs_are_hooked and any(part.interior for part in parts):
             raise Obstacle(backward.HOOKED, "Capture the part before that output and the part after it separately.")
         for tensor in (saved.tensor for saved in self.saved if saved.window is not None):
@@ -322,8 +325,11 @@ class _Capturer:
         recycling = Recycling(self.pool, self.saved) if recycles else None
         return Autograd(parts, self.saved, leaves, recycling, self.observer.ran_compiled), ()
 
-    def _is_local_leaf(self, leaf: torch.Tensor) -> bool:
+    def _is_local_leaf(self, leaf: torch.Tensor, new_leaves: dict[int, str]) -> bool:
         """Whether the call made `leaf` itself, as with `x.detach().requires_grad_()`."""
+        if id(leaf) in new_leaves:  # a replay's outputs are siblings, so no gradient would reach it
+            cause = f"it makes `{new_leaves[id(leaf)]}` need a gradient, and leaves a tensor computed from it"
+            raise Obstacle(cause, "Call `requires_grad_()` outside, and pass that tensor in.")
         storage = leaf.untyped_storage()
         if self.recorder.is_born(storage) or self.stand_ins.buffer_of(storage) is not None:
             return True

@@ -65,6 +65,7 @@ class Results:
     ) -> None:  # fmt: skip
         self.outputs: list[Output] = []
         self.new_tensors: dict[NewTensor, Tensor] = {}
+        self.new_leaves: dict[int, str] = {}  # the paths of those that need a gradient, by `id`
         self._find, self._stand_ins, self._recorder, self._hints = find, stand_ins, recorder, hints
         self._padded, last_first = log.snapshot.padded(padding), log.snapshot.slots[::-1]
         # The first slot that has each object, or what stood in for it; and the first on each storage.
@@ -195,8 +196,11 @@ class Results:
             made = Expr(Window.of(tensor).over, (Lookup(weakref.ref(storage)),))
         if type(tensor) is not Tensor:
             made = Expr(Tensor.as_subclass, (made, type(tensor)))
-        if tensor.requires_grad and tensor.is_leaf and base is None:
+        if tensor.requires_grad and tensor.is_leaf and (base is None or not base.requires_grad):
             made = Expr("method", (made, "requires_grad_"))
+            self.new_leaves[id(tensor)] = path
+            if tensor.grad is not None:
+                made = Expr("first", (made, Expr(setattr, (made, "grad", self.build(tensor.grad, f"{path}.grad")))))
         return Expr("first", (made, self._setting_attributes(made, vars(tensor), path))) if vars(tensor) else made
 
     def _view_of_input(self, tensor: Tensor, buffer: Buffer, path: str) -> Variable:
