@@ -87,6 +87,7 @@ class Journal:
         self._before: dict[Slot, Any] = {}
         self._attributes: dict[Slot, Any] = {}
         self._tensors: list[tuple[Slot, Tensor, Window, bool, int | None]] = []
+        self._tags: dict[Slot, set[str]] = {}  # the attributes of tensors whose dict has no slot
 
     def current(self, slot: Slot) -> Any:
         return self.replacements.get(id(slot.value), slot.value)
@@ -151,6 +152,8 @@ class Journal:
             elif slot.kind is Kind.TENSOR:
                 state = Window.of(value), value.requires_grad, autograd.version(value)
                 self._tensors.append((slot, value.detach(), *state))
+                if ("attr", "__dict__") not in slot.children:
+                    self._tags[slot] = set(vars(value))
             if slot.step == "attr" and slot.parent and slot.key != "__dict__":
                 self._attributes[slot] = attribute(self.current(slot.parent), slot.key)
 
@@ -158,7 +161,7 @@ class Journal:
         """Undo it all. Returns the stores, the tensors whose version rose, and any change that cannot be replayed."""
         stores = list(self._stores(mentioned))
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
-        obstacles = list(self._undo_the_rest())
+        obstacles = [*self._undo_the_rest(), *self._undo_tags(mentioned)]
         for store in stores:
             if isinstance(store.key, slice) and store.container.append_only:
                 put_items(store.container.value, self._before[store.container])
@@ -169,6 +172,7 @@ class Journal:
         self._before.clear()
         self._attributes.clear()
         self._tensors.clear()
+        self._tags.clear()
         self._substitutions.clear()
         return stores, bumped, next(iter(obstacles), None)
 
@@ -191,6 +195,13 @@ class Journal:
                     yield Assignment(slot, slice(len(before), None), [], added)
             elif slot.kind is Kind.SEQUENCE and (len(now) != len(before) or any(map(_differs, before, now))):
                 yield Assignment(slot, slice(None), before, list(now))
+
+    def _undo_tags(self, mentioned: set[str]) -> Iterator[Obstacle]:
+        for slot, before in self._tags.items():
+            now = vars(self.current(slot))
+            for name in sorted((now.keys() - before) & mentioned):
+                del now[name]
+                yield Obstacle(f"it sets `{slot.path}.{name}`", "Set it before the call.", path=f"{slot.path}.{name}")
 
     def _undo_the_rest(self) -> Iterator[Obstacle]:
         for slot, alias, window, requires_grad, _ in self._tensors:
