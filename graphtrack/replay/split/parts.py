@@ -52,6 +52,7 @@ class Context:
     current: _Current = field(default_factory=_Current)
     cuts: int = 0  # how often anything has been cut
     idle_parts: int = 0  # how many have been found to have no use for a graph
+    may_differentiate_twice: bool = False  # on some later call, when a replayed forward could only raise
 
 
 class Owner(Protocol):
@@ -211,6 +212,8 @@ class PartCutter:
             self.obstacle, self.is_final = obstacle, True
             if owner is not None:
                 mark_path(owner, obstacle, self._first_calls, lambda name: False)
+        if warmup.differentiable and self._context.may_differentiate_twice and not (strict or self.is_final):
+            self.obstacle, self.is_final = _TWICE, True
         self.op_count = max(self.op_count, warmup.op_count)
         if self.op_count < MIN_OPS and not (strict or self.is_final):
             self.obstacle, self.is_final = TOO_SMALL, True
@@ -231,3 +234,4 @@ class PartCutter:
 
 
 TOO_SMALL = Obstacle(f"it has fewer than {MIN_OPS} ops, too few for a graph to gain", "")
+_TWICE = Obstacle("its backward may be differentiated again (`create_graph=`)", "")

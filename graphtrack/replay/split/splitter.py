@@ -82,6 +82,8 @@ class Splitter:
         last, self._warmup = self._warmup, warmup
         paths = _fed_back(last, warmup) if last else []
         self._grown = self._grown + paths[:1] if paths else []
+        constants = (c for code in warmup.first_calls if not is_library(code.co_filename) for c in code.co_consts)
+        self._context.may_differentiate_twice |= any(type(c) is tuple and "create_graph" in c for c in constants)
 
     def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
         warmup, strict, function = self._warmup, self._context.strict, self._subject.function
