@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import inspect
 import re
+import warnings
 import weakref
 
 import numpy as np
@@ -191,6 +192,70 @@ def test_a_backward_outside_goes_through_every_part(bench):
         return seen
 
     assert bench.same(program, tolerance=1e-5).stats.split_calls >= 16
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("backward_first", [False, True])
+def test_a_leaf_made_in_one_part_has_its_gradient_in_another(bench, is_view, backward_first):
+    def function(x):
+        leaf = (x.clone().view(2, 4) if is_view else x.clone()).requires_grad_()
+        y = work(leaf).sum()
+        if backward_first:
+            y.backward()
+        x.sum().item()
+        if not backward_first:
+            y.backward()
+        x.sum().item()
+        return work(leaf.grad)
+
+    with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
+        assert bench.same(called(bench, function)).stats.split_calls >= 8
+
+
+@pytest.mark.parametrize("every", [1, 5])
+def test_a_gradient_penalty_differentiates_an_earlier_part_twice(bench, every):
+    def program(wrap):
+        net = bench.net()
+
+        @wrap
+        def step(x):
+            net.zero_grad()
+            loss = work(net(x)).sum()
+            if int(x[0, 0].item()) % every == 0:
+                (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+                loss = loss + work(slope).sum()
+            loss.backward()
+            return work(net[0].weight.grad)
+
+        return [step(bench.rows(i).requires_grad_()) for i in range(22)]
+
+    with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
+        bench.same(program, graphed=False, tolerance=1e-4)
+
+
+def test_an_attribute_set_on_a_tensor_is_there_in_a_later_part(bench):
+    def function(x):
+        y = work(x)
+        y.sum().item()
+        y.gain = 2.0
+        z = work(y)
+        z.sum().item()
+        return z * y.gain
+
+    assert bench.same(called(bench, function)).stats.split_calls >= 8
+
+
+def test_a_librarys_check_in_a_part_raises_inside_the_try_around_it(bench):
+    def function(x):
+        try:
+            x.sum().item()
+            y = torch.distributions.Normal(work(x), 11.5 - x[0]).log_prob(x)
+        except ValueError:
+            y = x * 0
+        return work(y)
+
+    with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
+        bench.same(called(bench, function), tolerance=1e-4)
 
 
 # What has to pay.

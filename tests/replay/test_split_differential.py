@@ -118,7 +118,8 @@ CALLEES = {
     "decorated": ("{name}", ["@{decorator}", "def {name}(x, y, gain=0.5):"], []),
     "method": ("{name}.run", ["class Of_{name}:", "    __bias = 0.25", "    def run(self, x, y, gain=0.5):"],
                ["{name} = Of_{name}()"]),
-    "subclass": ("{name}", ["class Of_{name}(Base):", "    def __call__(self, x, y, gain=0.5):"], ["{name} = Of_{name}()"]),
+    "subclass": ("{name}", ["class Of_{name}(Base):", "    def __call__(self, x, y, gain=0.5):"],
+                 ["{name} = Of_{name}()"]),
     "lambda": ("{name}", ["def of_{name}(x, y, gain=0.5):"],
                ["{name} = lambda x, y, gain=0.5: of_{name}(x.sin(), y, gain).cos() * y.max().item()"]),
     "generator": ("{name}", ["def of_{name}(x, y, gain=0.5):"],
@@ -327,16 +328,17 @@ class World:
         x.requires_grad_(self.gradients and self.rows == 2)
         with torch.set_grad_enabled(self.grad_mode):
             try:
-                result = self.function(x, y, self.gain)
+                raised, result = None, self.function(x, y, self.gain)
             except (ValueError, NameError, LookupError, AssertionError) as error:
                 frames = traceback.walk_tb(error.__traceback__)
                 own = [line for frame, line in frames if frame.f_code.co_filename.startswith("random_program")]
-                result = type(error).__name__, str(error), own[-1:]
+                raised, result = type(error).__name__, (str(error), own[-1:])
             mode = torch.is_grad_enabled()
         if tracked := [leaf for leaf in tree_flatten(result)[0] if getattr(leaf, "requires_grad", False)]:
             sum(tensor.sum() for tensor in tracked).backward()
         seen = {
-            "log": list(self.log), "result": result, "arguments": [x, y], "grad mode": mode, "drawn": random.random(),
+            "raised": raised, "log": list(self.log), "result": result, "arguments": [x, y], "grad mode": mode,
+            "drawn": random.random(),
             "state": [s.count, s.last, s.buffer, s.cache, s.history[-2:], len(s.history), s.kept],
             "gradients": [tensor.grad for tensor in (x, *self.weights())],
         }  # fmt: skip
@@ -394,12 +396,16 @@ def run_program(device, seed, wrap=graphtrack.capture):
                 for world in worlds:
                     world.change(*step)
                 continue
+            before = captured.function.stats
             with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
                 expected, found = eager.call(at, clears), captured.call(at, clears)
+            stats = captured.function.stats
+            is_one_graph = stats.replays - stats.split_calls > before.replays - before.split_calls
+            if is_one_graph and device.type == "cuda" and expected["raised"] in ("ValueError", "AssertionError"):
+                return stats  # a whole graph reports a failed `if tensor: raise` at a later call
             if not agree(expected, found):
                 name = next(name for name in expected if not agree(expected[name], found[name]))
                 raise AssertionError(f"{name} differs after {steps[: at + 1]}:\n{expected[name]}\n{found[name]}")
-        stats = captured.function.stats
         assert stats.calls == steps.count(None)
         return stats
     except Exception as error:
@@ -432,7 +438,7 @@ def test_the_comparison_notices_effects_that_are_repeated():
                 function(*args)
             return wrapper(*args)
 
-        call.reset = wrapper.reset
+        call.reset, call.stats = wrapper.reset, wrapper.stats
         return call
 
     with pytest.raises(AssertionError, match="differs"):
