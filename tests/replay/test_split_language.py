@@ -247,7 +247,8 @@ def test_a_generator_assigns_the_variable_that_later_parts_read(bench):
     def function(x, log):
         last = x
         steps = ((last := work(x) * i) for i in (1, 2))
-        log.append(next(steps).sum().item())
+        log.append(x.sum().item())
+        next(steps)
         return work(last)
 
     assert is_split_like_eager(bench, function)

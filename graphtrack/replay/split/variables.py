@@ -140,7 +140,7 @@ class Variables:
         constants = {name for name in parameters(node.args) if bindings[name] == 1}
         captured = {s: (_captured(s, self._all) & self._all) - constants for s in self.statements}
         shared = frozenset(name for names in captured.values() for name in names)
-        volatile = definition.rebindable & self._all
+        volatile = definition.rebindable.union(*map(_assigned_later, self.statements)) & self._all
         self.can_move_whole = not (volatile | shared) & free
         self.pinned = {
             s for s in self.statements
@@ -214,15 +214,20 @@ def deleted(run: Sequence[ast.stmt]) -> set[str]:
 
 
 def _captured(statement: ast.stmt, variables: frozenset[str]) -> set[str]:
-    """The names that a closure, made by this statement, could read or assign after it."""
+    """The names that a closure, made by this statement, could read after it."""
     if isinstance(statement, _DEFINITIONS):
         return reads(statement)
     nodes = list(header(statement))
     calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") not in variables)
     done = {id(argument) for call in calls for argument in _consumed(call)}
     closures = [node for node in nodes if isinstance(node, ast.Lambda | ast.GeneratorExp) and id(node) not in done]
-    assigned = (n.target.id for node in closures for n in header(node) if isinstance(n, ast.NamedExpr))
-    return {name for node in closures for name in reads(node)}.union(assigned)
+    return {name for node in closures for name in reads(node)}
+
+
+def _assigned_later(statement: ast.stmt) -> set[str]:
+    """A generator's `:=` binds a variable of the function, whenever it is advanced."""
+    generators = (node for node in header(statement) if isinstance(node, ast.GeneratorExp))
+    return {node.target.id for each in generators for node in header(each) if isinstance(node, ast.NamedExpr)}
 
 
 def _consumed(call: ast.Call) -> list[ast.expr]:
