@@ -114,6 +114,19 @@ def without_autocast_cache(*, only_clear: bool) -> Iterator[None]:
         torch.set_autocast_cache_enabled(enabled)
 
 
+def switches() -> dict[str, tuple[object, Callable[[Any], object]]]:
+    """The settings that programs switch with no `with`: the value of each, and what sets it."""
+    found: dict[str, tuple[object, Callable[[Any], object]]] = {
+        "grad mode": (torch.is_grad_enabled(), _C._set_grad_enabled),
+        "the default dtype": (torch.get_default_dtype(), torch.set_default_dtype),
+    }
+    for device in ("cpu", "cuda"):
+        enable, set_dtype = (functools.partial(f, device) for f in (torch.set_autocast_enabled, torch.set_autocast_dtype))
+        found[f"autocast on {device}"] = torch.is_autocast_enabled(device), enable
+        found[f"autocast's dtype on {device}"] = torch.get_autocast_dtype(device), set_dtype
+    return found
+
+
 @contextlib.contextmanager
 def raw() -> Iterator[None]:
     """Run ops as they were recorded: below autograd and autocast."""

@@ -147,7 +147,7 @@ class _Capturer:
                 observer.host.back_up(slot.value.untyped_storage())
         # Wrapping a constructor would make a compiled callee compile again.
         lists = watching_lists(set() if hints.names.traced else hints.names.own, observer.bake)
-        numpy_state, raised = np.random.get_state(), None
+        numpy_state, switches, raised = np.random.get_state(), modes.switches(), None
         try:
             args, kwargs = self.journal.begin(self.stand_ins.by_slot)
             self._is_journaled, self._cpu_ticks = True, locking.cpu_ticks()
@@ -176,6 +176,10 @@ class _Capturer:
                 self.assignments, self.bumped, unrepeatable = self.journal.end(hints.names.mentioned)
             if drew := any(np.any(a != b) for a, b in zip(numpy_state, np.random.get_state(), strict=True)):
                 np.random.set_state(numpy_state)
+            for name, (value, set_back) in modes.switches().items():  # or the real call would start where this ended
+                if value != switches[name][0]:
+                    set_back(switches[name][0])
+                    unrepeatable = Obstacle(f"it leaves {name} changed", "Change it with `with`, or outside.")
             observer.teach(hints, self.job.warmup.device)
         if drew:
             raise Obstacle("it draws from `np.random`", DRAW_OUTSIDE, path="random")
