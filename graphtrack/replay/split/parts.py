@@ -52,6 +52,7 @@ class Context:
     current: _Current = field(default_factory=_Current)
     cuts: int = 0  # how often anything has been cut
     idle_parts: int = 0  # how many have been found to have no use for a graph
+    may_differentiate_inside: bool = False  # with respect to an intermediate, which a sibling output would not see
     may_differentiate_twice: bool = False  # on some later call, when a replayed forward could only raise
 
 
@@ -212,6 +213,7 @@ class PartCutter:
             self.obstacle, self.is_final = obstacle, True
             if owner is not None:
                 mark_path(owner, obstacle, self._first_calls, lambda name: False)
+        warmup.outputs_are_hooked |= self._context.may_differentiate_inside
         if warmup.differentiable and self._context.may_differentiate_twice and not (strict or self.is_final):
             self.obstacle, self.is_final = _TWICE, True
         self.op_count = max(self.op_count, warmup.op_count)

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -82,8 +83,10 @@ class Splitter:
         last, self._warmup = self._warmup, warmup
         paths = _fed_back(last, warmup) if last else []
         self._grown = self._grown + paths[:1] if paths else []
-        constants = (c for code in warmup.first_calls if not is_library(code.co_filename) for c in code.co_consts)
-        self._context.may_differentiate_twice |= any(type(c) is tuple and "create_graph" in c for c in constants)
+        own = [code for code in warmup.first_calls if not is_library(code.co_filename)]
+        keywords = {name for code in own for c in code.co_consts if type(c) is tuple for name in c if type(name) is str}
+        self._context.may_differentiate_twice |= "create_graph" in keywords
+        self._context.may_differentiate_inside |= any(map(_may_take_a_gradient, own))
 
     def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
         warmup, strict, function = self._warmup, self._context.strict, self._subject.function
@@ -209,6 +212,15 @@ def _fed_back(last: Warmup, warmup: Warmup) -> list[str]:
     changed = [path for path, shape in warmup.given_shapes.items() if last.given_shapes.get(path, shape) != shape]
     is_batch = next(iter(warmup.given_shapes), None) in changed
     return [] if is_batch else [path for path in changed if warmup.given_shapes[path] in last.made_shapes]
+
+
+def _may_take_a_gradient(code: CodeType) -> bool:
+    """`autograd.grad`, `grad` imported from there, or `backward(inputs=...)`."""
+    if "backward" in code.co_names and any(type(c) is tuple and "inputs" in c for c in code.co_consts):
+        return True
+    return "grad" in code.co_names and any(
+        found.argument == "autograd" or (found.op, found.argument) == ("LOAD_GLOBAL", "grad") for found in decode(code)
+    )
 
 
 def _is_always_small(warmup: Warmup) -> bool:
