@@ -121,7 +121,9 @@ def switches() -> dict[str, tuple[object, Callable[[Any], object]]]:
         "the default dtype": (torch.get_default_dtype(), torch.set_default_dtype),
     }
     for device in ("cpu", "cuda"):
-        enable, set_dtype = (functools.partial(f, device) for f in (torch.set_autocast_enabled, torch.set_autocast_dtype))
+        enable, set_dtype = (
+            functools.partial(f, device) for f in (torch.set_autocast_enabled, torch.set_autocast_dtype)
+        )
         found[f"autocast on {device}"] = torch.is_autocast_enabled(device), enable
         found[f"autocast's dtype on {device}"] = torch.get_autocast_dtype(device), set_dtype
     return found
