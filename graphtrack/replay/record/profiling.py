@@ -51,6 +51,7 @@ _LANDMARKS = {
     (_PRIMING.co_filename, _PRIMING.co_name): "bookkeeping",
     (MARKED.co_filename, MARKED.co_name): "marked",
     ("torch/autograd/__init__.py", "backward"): "backward",
+    ("torch/autograd/__init__.py", "grad"): "gradient",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
     ("torch/_tensor_str.py", "_str"): "prints",
     ("torch/_tensor.py", "__dlpack__"): "exports",
@@ -162,7 +163,7 @@ class Profile:
             self._refuse(f"`{name}` is marked with `graphtrack.eager`", "Allow `split=True`.", is_mark=True)
         elif role in ("logs", "effect") and frame.f_back and not is_library(frame.f_back.f_code.co_filename):
             self._refuse_in_part(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
-        elif role == "backward" and not self._capturing:
+        elif role in ("backward", "gradient") and not self._capturing:
             self.backwards.add(stack_of(frame))
         elif role == "traced":
             self.names.traced = True
