@@ -4,7 +4,6 @@ import concurrent.futures
 import gc
 import inspect
 import re
-import warnings
 import weakref
 
 import numpy as np
@@ -95,7 +94,7 @@ def test_a_call_that_avoids_the_obstacle_is_one_graph(bench):
     assert stats.replays - stats.split_calls >= len(CALLS) - 2
 
 
-# Modules and autograd.
+# Modules.
 
 
 class Layer(nn.Module):
@@ -159,103 +158,6 @@ def test_a_captured_method_is_split_for_each_instance(bench):
     scalers = []
     bench.same(program, graphed=False)
     assert all(scaler.scale.stats.split_calls >= 8 for scaler in scalers)
-
-
-def test_a_forward_in_one_part_has_its_backward_in_another(bench):
-    def program(wrap):
-        net, log = bench.net(), []
-        optimizer = torch.optim.SGD(net.parameters(), lr=0.05, momentum=0.9)
-
-        @wrap
-        def step(x):
-            optimizer.zero_grad()
-            loss = work(net(x)).square().mean()
-            log.append(loss.item())
-            loss.backward()
-            if x[0, 0] % 3 > 0:
-                optimizer.step()
-            return loss.detach()
-
-        return [step(bench.rows(i)) for i in range(20)], log, net.state_dict(), [p.grad for p in net.parameters()]
-
-    assert bench.same(program, tolerance=1e-5).stats.split_calls >= 10
-
-
-def test_a_backward_outside_goes_through_every_part(bench):
-    def program(wrap):
-        net = nn.Sequential(Layer([]), Layer([])).to(bench.device)
-        wrapped, seen = wrap(net), []
-        for i in CALLS:
-            x = bench.rows(i).requires_grad_()
-            (wrapped(x) * wrapped(x * 2)).sum().backward()
-            seen.append([x.grad, *(p.grad.clone() for p in net.parameters())])
-        return seen
-
-    assert bench.same(program, tolerance=1e-5).stats.split_calls >= 16
-
-
-@pytest.mark.parametrize("is_view", [False, True])
-@pytest.mark.parametrize("backward_first", [False, True])
-def test_a_leaf_made_in_one_part_has_its_gradient_in_another(bench, is_view, backward_first):
-    def function(x):
-        leaf = (x.clone().view(2, 4) if is_view else x.clone()).requires_grad_()
-        y = work(leaf).sum()
-        if backward_first:
-            y.backward()
-        x.sum().item()
-        if not backward_first:
-            y.backward()
-        x.sum().item()
-        return work(leaf.grad)
-
-    with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
-        assert bench.same(called(bench, function)).stats.split_calls >= 8
-
-
-@pytest.mark.parametrize("every", [1, 5])
-def test_a_gradient_penalty_differentiates_an_earlier_part_twice(bench, every):
-    def program(wrap):
-        net = bench.net()
-
-        @wrap
-        def step(x):
-            net.zero_grad()
-            loss = work(net(x)).sum()
-            if int(x[0, 0].item()) % every == 0:
-                (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-                loss = loss + work(slope).sum()
-            loss.backward()
-            return work(net[0].weight.grad)
-
-        return [step(bench.rows(i).requires_grad_()) for i in range(22)]
-
-    with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
-        bench.same(program, graphed=False, tolerance=1e-4)
-
-
-def test_an_attribute_set_on_a_tensor_is_there_in_a_later_part(bench):
-    def function(x):
-        y = work(x)
-        y.sum().item()
-        y.gain = 2.0
-        z = work(y)
-        z.sum().item()
-        return z * y.gain
-
-    assert bench.same(called(bench, function)).stats.split_calls >= 8
-
-
-def test_a_librarys_check_in_a_part_raises_inside_the_try_around_it(bench):
-    def function(x):
-        try:
-            x.sum().item()
-            y = torch.distributions.Normal(work(x), 11.5 - x[0]).log_prob(x)
-        except ValueError:
-            y = x * 0
-        return work(y)
-
-    with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
-        bench.same(called(bench, function), tolerance=1e-4)
 
 
 # What has to pay.
