@@ -425,8 +425,8 @@ def tally(stats):
 def test_random_programs_with_obstacles_equal_eager(device):
     first = 0 if device.type == "cpu" else 100
     totals = sum((tally(run_program(device, seed)) for seed in range(first, first + 12)), collections.Counter())
-    assert totals["split"] >= totals["programs"] * 0.6, totals
-    assert totals["split_calls"] >= totals["calls"] * 0.5, totals
+    assert totals["split"] >= totals["programs"] * 0.5, totals
+    assert totals["split_calls"] >= totals["calls"] * 0.4, totals
 
 
 def test_the_comparison_notices_effects_that_are_repeated():

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from graphtrack.memory.collector import uncollected
+
 Position = tuple[int, int]  # a line and a column
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _originals: dict[int, tuple[CodeType, weakref.ref[CodeType]]] = {}  # by `id`: code in two files can be equal
@@ -40,7 +42,7 @@ class Definition:
         """The code of `node`, which passes for this function in tracebacks."""
         # The class is there for private names. Any mention of `super` would take its cell.
         outer = f"def outer({', '.join(free)}): {'pass' if '__class__' in free else 'global __class__'}"
-        module = ast.parse(f"class {self.class_name}:\n {outer}")
+        module = parse(f"class {self.class_name}:\n {outer}")
         module.body[0].body[0].body.append(node)  # type: ignore[attr-defined]
         code = _compiled(ast.fix_missing_locations(module), self.code.co_filename, _flags(self.code))
         code = next(inner for inner in codes_in(code) if inner.co_name == node.name)
@@ -102,15 +104,19 @@ def _compile_quietly(source: str | ast.Module, flags: int) -> Any:
     filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()  # from Python 3.14, the context's
     filters.insert(0, ignoring := ("ignore", None, Warning, re.compile(_UNHEARD), 0))
     try:
-        return compile(source, _UNHEARD, "exec", flags, dont_inherit=True)
+        with uncollected():  # on Python 3.11, parsing fails if a finalizer lets another thread parse
+            return compile(source, _UNHEARD, "exec", flags, dont_inherit=True)
     finally:
         with contextlib.suppress(ValueError):  # another thread has reset them
             filters.remove(ignoring)
 
 
-@functools.lru_cache(maxsize=32)
-def _parsed(text: str) -> ast.Module:
+def parse(text: str) -> ast.Module:
+    """`ast.parse`, for any thread."""
     return _compile_quietly(text, ast.PyCF_ONLY_AST)  # type: ignore[no-any-return]
+
+
+_parsed = functools.lru_cache(maxsize=32)(parse)
 
 
 def definition_of(code: CodeType) -> Definition | None:
@@ -191,7 +197,7 @@ def _binds_by_another_name(node: ast.AST, owner: str) -> bool:
 
 
 def _normalized(found: ast.FunctionDef | ast.Lambda, owner: str, *, in_class: bool) -> ast.FunctionDef:
-    node: Any = ast.copy_location(ast.parse("def _graphtrack_function(): pass").body[0], found)
+    node: Any = ast.copy_location(parse("def _graphtrack_function(): pass").body[0], found)
     if isinstance(found, ast.Lambda):
         node.body = [ast.copy_location(ast.Return(found.body), found.body)]
     else:

@@ -19,7 +19,7 @@ from torch.nn import Parameter
 from graphtrack.observe.frames import local_variables
 from graphtrack.observe.source import commas
 from graphtrack.replay.split import variables
-from graphtrack.replay.split.definitions import Definition
+from graphtrack.replay.split.definitions import Definition, parse
 from graphtrack.replay.split.variables import Variables
 
 TABLE = "_graphtrack"  # the driver's free variable: a list of its parts and call sites
@@ -77,7 +77,7 @@ def _is_watched(value: Any) -> bool:
 
 def parse_at(text: str, where: ast.AST) -> list[Any]:
     """Statements that tracebacks place at the start of `where`."""
-    body = ast.parse(text).body
+    body = parse(text).body
     for node in (node for statement in body for node in ast.walk(statement) if hasattr(node, "lineno")):
         node.lineno = node.end_lineno = where.lineno  # type: ignore[attr-defined]
         node.col_offset = node.end_col_offset = where.col_offset  # type: ignore[attr-defined]
