@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import graphtrack
+from graphtrack.replay.split import parts, splitter
 
 
 class Bench:
@@ -54,6 +55,10 @@ class Bench:
             program(lambda function: graphtrack.capture(function, strict=True, **options))
         with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
             self.same(program, graphed=False, **options)
+            with pytest.MonkeyPatch.context() as patch:  # most programs here are too small for a part to be graphed
+                for module in (parts, splitter):
+                    patch.setattr(module, "MIN_OPS", 1)
+                self.same(program, graphed=False, **options)
         return wrapper, str(warning.message)
 
 
