@@ -22,6 +22,23 @@ def accumulating_on_this_stream(leaves: Iterable[torch.Tensor]) -> Iterator[None
         yield
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf whose gradient goes through a Python hook, on the leaf itself or on its node."""
+    if not (tensor.is_leaf and tensor.requires_grad):
+        return False
+    if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+        return True
+    return not tensor.is_inference() and _is_held(tensor) and any(_node_hooks(_accumulator(tensor)))
+
+
+def _node_hooks(node: Any) -> Iterator[tuple[str, Any]]:
+    """Each with the name of the method that registers it. A node shows them only through the handle of one more."""
+    for register in ("register_prehook", "register_hook"):
+        with getattr(node, register)(lambda *grads: None) as handle:
+            hooks = handle.hooks_dict_ref()
+        yield from ((register, hook) for hook in hooks.values())
+
+
 def _accumulator(leaf: torch.Tensor) -> Any:
     return torch.autograd.graph.get_gradient_edge(leaf).node
 
@@ -46,12 +63,8 @@ def _new_accumulator(leaf: torch.Tensor) -> Iterator[None]:
             if (hooks := getattr(leaf, name)) is not None:
                 setattr(leaf, name, hooks)  # attaches them to the `TensorImpl`
         new = _accumulator(leaf)
-        for register in ("register_prehook", "register_hook"):
-            # A node shows its Python hooks only through the handle of one more.
-            with getattr(old, register)(lambda *grads: None) as handle:
-                hooks = handle.hooks_dict_ref()
-            for hook in hooks.values():
-                getattr(new, register)(hook)
+        for register, hook in _node_hooks(old):
+            getattr(new, register)(hook)
         yield
     finally:
         _exchange(leaf, twin)

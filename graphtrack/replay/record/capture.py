@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from graphtrack.compat import autograd, cudnn, graphs, modes
-from graphtrack.compat.accumulators import accumulating_on_this_stream
+from graphtrack.compat.accumulators import accumulating_on_this_stream, has_gradient_hooks
 from graphtrack.compat.locks import new_lock
 from graphtrack.liveness import records
 from graphtrack.memory.collector import uncollected
@@ -50,6 +50,7 @@ def record(job: Job) -> Trace:
         raise job.warmup.obstacle.bare()
     _check_device(job.warmup)
     _check_names(job.hints, job.snapshot)
+    _keep_hooked_leaves(job)
     with uncollected():
         capturer = _Capturer(job)
     try:
@@ -86,6 +87,12 @@ def _check_names(hints: Hints, snapshot: Snapshot) -> None:
         raise Obstacle(f"it may ask whether `{inner.path}` is a leaf", "Ask that outside the function.")
     keys = {id(key) for slot in snapshot.of_kind(Kind.DICT) if slot.keys is None for key in slot.value}
     hints.pinned.update(slot.path for slot in tensors if id(slot.value) in keys)
+
+
+def _keep_hooked_leaves(job: Job) -> None:
+    """A stand-in has none of its leaf's hooks, so a backward inside the call has to meet the leaf itself."""
+    if job.hints.names.runs_backward:
+        job.hints.pinned.update(s.path for s in job.snapshot.of_kind(Kind.TENSOR) if has_gradient_hooks(s.value))
 
 
 def _buffers(job: Job) -> list[Buffer]:
@@ -223,6 +230,8 @@ class _Capturer:
         if "hooks" in seen and self.job.warmup.differentiable:
             remedy = "Register hooks on parameters, or on what the function returns."
             raise Obstacle("it registers a backward hook", remedy)
+        if "grad" in seen:
+            self._check_grad_inputs(observer.profile.grad_inputs)
         if observer.users_check is not None and self.assignments:
             cause = "a check on the host decides whether it goes on to store its results"
             raise Obstacle(cause, "Return the condition, or use `torch.where`.", site=observer.users_check)
@@ -230,6 +239,17 @@ class _Capturer:
             raise Obstacle("a compiled callee has both CUDA and C++ kernels", "Keep its tensors on one device.")
         if "numpy" in seen:
             self.stand_ins.refuse_numpy()
+
+    def _check_grad_inputs(self, ids: set[int] | None) -> None:
+        """`autograd.grad` runs the hooks of its inputs, and a stand-in has none."""
+        pinned, stand_ins = self.job.hints.pinned, self.stand_ins.by_slot
+        inputs = (s for s in stand_ins if s.kind is Kind.TENSOR and (ids is None or id(stand_ins[s]) in ids))
+        if hooked := [slot for slot in inputs if autograd.is_hooked(slot.value)]:
+            can_pin = not self.job.warmup.differentiable and all(s.value.is_leaf for s in hooked)
+            retry = can_pin and not pinned.issuperset(paths := [slot.path for slot in hooked])
+            pinned.update(paths if retry else ())
+            cause = f"it takes a gradient with respect to `{hooked[0].path}`, which has a hook"
+            raise Obstacle(cause, "Apply the hook to that gradient yourself.", retry=retry)
 
     # For other threads. See `locking.RunningCapture`.
 

@@ -58,6 +58,7 @@ class Watcher(FastObserver):
         if device.type == "cuda":
             hints.workspaces = max(hints.workspaces, self.workspaces.count(device), "extension" in self.profile.seen)
         hints.names.runs_backward |= "backward" in self.profile.seen
+        hints.names.takes_gradients |= "grad" in self.profile.seen
         hints.exact_strides |= hints.names.traced or not hints.subject.has_state
 
 

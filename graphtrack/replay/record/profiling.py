@@ -51,7 +51,7 @@ _LANDMARKS = {
     (_PRIMING.co_filename, _PRIMING.co_name): "bookkeeping",
     (MARKED.co_filename, MARKED.co_name): "marked",
     ("torch/autograd/__init__.py", "backward"): "backward",
-    ("torch/autograd/__init__.py", "grad"): "gradient",
+    ("torch/autograd/__init__.py", "grad"): "grad",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
     ("torch/_tensor_str.py", "_str"): "prints",
     ("torch/_tensor.py", "__dlpack__"): "exports",
@@ -75,6 +75,7 @@ class Profile:
         """`events` are the `id`s of the CUDA events that were there before the call. `on_resize` may raise too."""
         self.names, self.in_part = hints.names, hints.subject.is_part
         self.obstacles, self.backwards = Obstacles(), set[Stack]()  # of a warm-up
+        self.grad_inputs: set[int] | None = set()  # the ids of those of `autograd.grad`, or None if they may be any
         self.first_calls: dict[CodeType, Stack] = {}
         self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
         self.obstacle: Obstacle | None = None
@@ -158,13 +159,17 @@ class Profile:
         self.seen.add(role)
         if role in ("bookkeeping", "compiles", "launches", "prints", "marked", "logs"):
             self._beneath = frame
+        if role in ("backward", "grad") and not self._capturing:
+            self.backwards.add(stack_of(frame))
         if role == "marked":
             name = getattr(frame.f_locals["function"], "__name__", "a callee")
             self._refuse(f"`{name}` is marked with `graphtrack.eager`", "Allow `split=True`.", is_mark=True)
         elif role in ("logs", "effect") and frame.f_back and not is_library(frame.f_back.f_code.co_filename):
             self._refuse_in_part(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
-        elif role in ("backward", "gradient") and not self._capturing:
-            self.backwards.add(stack_of(frame))
+        elif role == "grad" and self.grad_inputs is not None:
+            inputs = given if isinstance(given := frame.f_locals["inputs"], list | tuple) else [given]
+            is_plain = all(isinstance(each, torch.Tensor) for each in inputs)  # an iterator must not be used up
+            self.grad_inputs = self.grad_inputs | set(map(id, inputs)) if is_plain else None
         elif role == "traced":
             self.names.traced = True
         elif role == "prints":

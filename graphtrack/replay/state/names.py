@@ -24,10 +24,12 @@ class Names:
     reflected: set[type] = field(default_factory=set)  # types of which any attribute may have been used
     traced: bool = False  # a callee went through torch.compile, so code had its effect without running
     runs_backward: bool = False  # so `.grad` and tensor hooks are used, though no code names them
+    takes_gradients: bool = False  # with `autograd.grad`, which runs the hooks of its inputs
 
     @property
     def size(self) -> int:
-        return len(self.codes) + len(self.loaded) + len(self.reflected) + self.traced + self.runs_backward
+        flags = self.traced + self.runs_backward + self.takes_gradients
+        return len(self.codes) + len(self.loaded) + len(self.reflected) + flags
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> Mentions:
         mentions = mentions_of(code)

@@ -310,9 +310,10 @@ class _SlotWalk:
             )
             for at, item in enumerate(() if slot.append_only else children.items(value)):
                 self.add(slot, "item", at, item, f"{slot.path}[{at}]")
-        elif slot.kind is Kind.TENSOR and self.grads and value.is_leaf:
+        elif slot.kind is Kind.TENSOR and (self.grads or self.names.takes_gradients):
             if value.requires_grad or cls is torch.nn.Parameter:  # the call may unfreeze it for a while
-                for name in ("grad", *(nn_modules.TENSOR_HOOKS if self.names.runs_backward else ())):
+                is_hookable = self.names.takes_gradients or (self.names.runs_backward and value.is_leaf)
+                for name in ("grad",) * (self.grads and value.is_leaf) + nn_modules.TENSOR_HOOKS * is_hookable:
                     self.add(slot, "attr", name, getattr(value, name), f"{slot.path}.{name}")
         elif (reader := children.reader_of(value)) is not None:
             self.add(slot, "read", reader, reader(value), f"{slot.path}()")
