@@ -4,7 +4,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 from graphtrack.errors import GraphtrackWarning
@@ -42,6 +42,18 @@ def stack_of(frame: FrameType | None) -> Stack:
         found.append((code, frame.f_lasti))
         frame = frame.f_back
     return ()
+
+
+def stack_in(traceback: TracebackType | None) -> Stack:
+    """Of an exception that has come out of a watched call."""
+    found: list[tuple[CodeType, int]] | None = None
+    while traceback is not None:
+        if found is not None:
+            found.append((traceback.tb_frame.f_code, traceback.tb_lasti))
+        elif traceback.tb_frame.f_code in (call_whole.__code__, call_part.__code__):
+            found = []
+        traceback = traceback.tb_next
+    return tuple(found or ())
 
 
 class Obstacle(BaseException):

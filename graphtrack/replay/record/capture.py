@@ -334,7 +334,7 @@ class _Capturer:
                 raise Obstacle("it stores a tensor that needs a gradient", "Detach it.", retry=True)
             if not all(map(autograd.is_spent, outputs.values())):
                 remedy = "Detach it, or split the function."
-                raise Obstacle("it runs a backward, and leaves a tensor for another", remedy)
+                raise Obstacle("it runs a backward, and leaves a tensor for another", remedy, stack=warmup.backward_at)
             return None, tuple(outputs)
         parts = backward.parts_of(outputs, leaves, lambda leaf: self._is_local_leaf(leaf, new_leaves))
         if warmup.outputs_are_hooked and any(part.interior for part in parts):

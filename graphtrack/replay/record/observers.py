@@ -1,6 +1,7 @@
 """The two observers of a call's ops: the warm-up's takes notes, and the capture's decides."""
 
 import functools
+import sys
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -104,7 +105,8 @@ class WarmupObserver(Watcher):
         try:
             if schemas.reads_to_host(call.function):
                 if (check := rules.deferrable_check()) is None or check[3]:
-                    (self.profile.obstacles if device else self.cpu_reads).add(rules.host_read())
+                    is_certain = device is not None or rules.in_optimizer(sys._getframe())  # it counts on the host
+                    (self.profile.obstacles if is_certain else self.cpu_reads).add(rules.host_read())
                 return
             rules.check_shape(call)
             if device is not None:

@@ -13,7 +13,7 @@ from graphtrack.errors import GraphtrackError
 from graphtrack.liveness.text import format_site
 from graphtrack.observe.observer import Call
 from graphtrack.observe.sites import is_library, site_of, user_site
-from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, call_split, call_whole
+from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, call_split, call_whole, stack_in
 from graphtrack.replay.state.mentions import catches, raising_branch
 
 INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
@@ -124,20 +124,20 @@ def host_read() -> Obstacle:
 
 def failed(error: Exception) -> Obstacle:
     """The obstacle for an exception that came out of a capture."""
-    traceback, site = error.__traceback__, None
+    traceback, site, stack = error.__traceback__, None, stack_in(error.__traceback__)
     while traceback is not None:
         if not is_library(traceback.tb_frame.f_code.co_filename):
             site = site_of(traceback.tb_frame)
         traceback = traceback.tb_next
     text = " ".join(str(error).split())
     if "capturable" in text:
-        return Obstacle("the optimizer is not capturable", _CAPTURABLE, site=site)
+        return Obstacle("the optimizer is not capturable", _CAPTURABLE, site=site, stack=stack)
     if "leaf Variable that requires grad" in text:  # a stand-in is a leaf, though the real input need not be
-        return Obstacle("it writes an argument in place with gradients on", "Clone it first.", site=site)
+        return Obstacle("it writes an argument in place with gradients on", "Clone it first.", site=site, stack=stack)
     out_of_memory = isinstance(error, torch.OutOfMemoryError)
     cause = f"its capture raised {type(error).__name__}: {text[:300].rstrip('.')}"
     remedy = "Free some device memory." if out_of_memory else "Move that out of the function."
-    return Obstacle(cause, remedy, site=site, retry=True, out_of_memory=out_of_memory)
+    return Obstacle(cause, remedy, site=site, stack=stack, retry=True, out_of_memory=out_of_memory)
 
 
 def _dispatching_frame() -> FrameType | None:

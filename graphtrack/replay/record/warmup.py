@@ -45,6 +45,7 @@ class Warmup:
     op_count: int  # of those that touch bytes
     obstacles: list[Obstacle]  # that it passed, and a capture would stop at unless they come only once
     first_calls: dict[CodeType, Stack]  # how each function was first reached
+    backward_at: Stack  # of its last backward
     given_shapes: dict[str, torch.Size]  # of the tensors in its arguments, by path
     made_shapes: set[torch.Size]  # of the new tensors in its result, and in its arguments
 
@@ -108,6 +109,7 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
         op_count=sum(bool(op.writes) for op in recorder.recording.ops),
         obstacles=list(obstacles.values()),
         first_calls=profile.first_calls,
+        backward_at=max(profile.backwards, key=lambda stack: [offset for _, offset in stack], default=()),
         given_shapes=given_shapes,
         made_shapes={t.shape for t in (*new, *_new_tensors([before.args.value, before.kwargs.value], recorder))},
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,

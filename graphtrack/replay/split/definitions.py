@@ -17,12 +17,13 @@ from types import CodeType
 from typing import Any
 
 from graphtrack.memory.collector import uncollected
+from graphtrack.observe.bytecode import decode
 
 Position = tuple[int, int]  # a line and a column
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _originals: dict[int, tuple[CodeType, weakref.ref[CodeType]]] = {}  # by `id`: code in two files can be equal
 _UNHEARD = "<graphtrack rereading>"  # the file that the compiler's warnings are about
-_READ_THE_FRAME = {"locals", "eval", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
+_READ_THE_FRAME = {"locals", "exec", "_getframe", "currentframe", "breakpoint", "set_trace"}
 _VARIABLE_FIELDS: dict[type, str] = {
     ast.Name: "id", ast.arg: "arg", ast.ExceptHandler: "name", ast.MatchAs: "name", ast.MatchStar: "name",
     ast.MatchMapping: "rest",
@@ -119,9 +120,15 @@ def parse(text: str) -> ast.Module:
 _parsed = functools.lru_cache(maxsize=32)(parse)
 
 
+def calls_eval(code: CodeType) -> bool:
+    """The builtin, and not a module's method."""
+    named = (each for each in decode(code) if each.argument == "eval") if "eval" in code.co_names else ()
+    return any(each.op not in ("LOAD_ATTR", "LOAD_METHOD") or "builtins" in code.co_names for each in named)
+
+
 def definition_of(code: CodeType) -> Definition | None:
     """None if it has no usable source."""
-    if code.co_flags & SUSPENDS or not _READ_THE_FRAME.isdisjoint(code.co_names):
+    if code.co_flags & SUSPENDS or not _READ_THE_FRAME.isdisjoint(code.co_names) or calls_eval(code):
         return None
     if (top := _statement_around(code)) is None:
         linecache.checkcache(code.co_filename)  # it may have been edited and imported again

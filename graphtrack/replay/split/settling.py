@@ -52,7 +52,7 @@ def _joins_parts(root: Cut, callees: list[Cut]) -> bool:
         return True
     for cut in cuts:
         loops = (s for s in (cut.names.statements if cut.names else ()) if isinstance(s, ast.For) and calls_its_item(s))
-        if any(sum(len(part.instances) for part in cut.parts_in(loop) if part.op_count) > 2 for loop in loops):
+        if any(sum(bool(part.op_count) for part in cut.parts_in(loop)) > 1 for loop in loops):
             return True
     marked = (site for cut in cuts for site in cut.flat_sites() if MARKED in site.cuts)
     return any(part.op_count for site in marked for part in site.parts())

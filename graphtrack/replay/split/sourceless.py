@@ -7,7 +7,7 @@ from typing import Any
 
 from graphtrack.observe.bytecode import Instruction, decode
 from graphtrack.observe.sites import is_library, is_torch
-from graphtrack.replay.split.definitions import SUSPENDS, codes_in
+from graphtrack.replay.split.definitions import SUSPENDS, calls_eval, codes_in
 
 Route = Callable[[Any], Any]
 _LOADS = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_ATTR", "LOAD_METHOD"}
@@ -45,7 +45,8 @@ class _NameUses:
             i.op in ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME") for own in found for i in own
         )
         # Through these, or through a closure, a stand-in could get out.
-        self.can_reroute = {"globals", "locals", "vars", "eval", "exec", "f_locals"}.isdisjoint(code.co_names)
+        self.can_reroute = {"globals", "locals", "vars", "exec", "f_locals"}.isdisjoint(code.co_names)
+        self.can_reroute &= not calls_eval(code)
         self.can_reroute &= all(inner.co_name.endswith("comp>") for inner in list(codes_in(code))[1:])
         self.routed -= {"__class__", *code.co_varnames[:1]} if "super" in code.co_names else set()
 

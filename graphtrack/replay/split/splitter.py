@@ -18,7 +18,7 @@ from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.sites import is_library, site_above
 from graphtrack.replay.dispatch import Dispatcher
 from graphtrack.replay.history import History
-from graphtrack.replay.obstacle import Obstacle, call_split
+from graphtrack.replay.obstacle import Obstacle, Obstacles, call_split
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.parts import MIN_OPS, CallTally, Context, Part, mark_path
@@ -61,6 +61,7 @@ class Splitter:
         self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
         self._calls, self._odd_calls, self._is_settled, self._counted_cuts = 0, 0, False, -1
         self._settled_in = -1, -1, -1
+        self._obstacles = Obstacles()
         self._grown: list[str] = []  # for each of the last warm-ups in a row, a cache that had grown
         self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
 
@@ -81,6 +82,9 @@ class Splitter:
 
     def warmed_up(self, warmup: Warmup) -> None:
         last, self._warmup = self._warmup, warmup
+        if last is not None:  # the first call may have met obstacles that only set things up
+            for obstacle in warmup.obstacles:
+                self._obstacles.add(obstacle)
         paths = _fed_back(last, warmup) if last else []
         self._grown = self._grown + paths[:1] if paths else []
         own = [code for code in warmup.first_calls if not is_library(code.co_filename)]
@@ -94,7 +98,7 @@ class Splitter:
             return None
         if warmup is not None and _is_always_small(warmup) and not strict:
             return None
-        for each in (obstacle, *(warmup.obstacles if warmup else ())):
+        for each in (obstacle, *(warmup.obstacles if warmup else ()), *self._obstacles.values()):
             if each.is_mark or not strict:
                 mark_path(self._root, each, warmup.first_calls if warmup else {}, lambda name: False)
         if self._root(function) is function:
