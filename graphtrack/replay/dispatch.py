@@ -33,6 +33,7 @@ from graphtrack.replay.record import rules
 from graphtrack.replay.record.trace import Job
 from graphtrack.replay.record.warmup import Warmup, note_uses, warm_up
 from graphtrack.replay.runtime import locking
+from graphtrack.replay.runtime.pool import Lessee
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.snapshot import Snapshot, Subject
 
@@ -96,7 +97,7 @@ class Dispatcher:
         self._wrap_backward = wrap_backward
         self._hints = Hints(subject, options.shared, cutter is not None and not options.strict)
         self._warmed: Recorder | None = None
-        self._token = object()
+        self._token = Lessee(turns.lock)
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting():  # at exit this module's globals may be gone

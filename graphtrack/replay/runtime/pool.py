@@ -8,7 +8,8 @@ keep to pools of their own, where nothing that one rank does alone can spoil the
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -25,6 +26,13 @@ class Need(NamedTuple):
 
     arena_nbytes: int = 0
     seed_nbytes: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Lessee:
+    """Stands for a wrapper. The parts of one function have the same `family`, and all need their leases at once."""
+
+    family: object
 
 
 class PooledGraph(Protocol):
@@ -62,6 +70,7 @@ class ReplayPool:
         self.cuda = cuda or (CudaPool(device, size.seed_nbytes) if device.type == "cuda" else None)
         self.arena = byte_buffer(size.arena_nbytes, device)
         self._evictions: Counter[object] = Counter()  # by the owner that made another's lease move out
+        self._departed: weakref.WeakSet[Any] = weakref.WeakSet()  # owners that have given way
         self._scratch: Callable[[], torch.Tensor | None] = _nobody
         self._annex: Callable[[], ReplayPool | None] = _nobody
 
@@ -94,6 +103,12 @@ class ReplayPool:
                 del self._evictions[owner]
                 self._give_way("its pool is on lease to another function", [g for g in self.graphs if g.owner is owner])
                 self.owners = self.owners - {owner} | {lease.owner}
+                self._departed.add(owner)
+
+    def is_open_to(self, owner: object) -> bool:
+        lease, family = self.lease(), getattr(owner, "family", None)
+        is_shared = owner not in self.owners and any(getattr(each, "family", None) is family for each in self.owners)
+        return (lease is None or lease.owner is owner) and not is_shared and owner not in self._departed
 
     def lease_to(self, lease: Spillable) -> None:
         self.lease = weakref.ref(lease)
@@ -144,7 +159,7 @@ def pool_for(device: torch.device, need: Need, owner: object | None, groups: fro
     """The shared pool, or for an `owner` one to lease: its own, or else one that is not on lease."""
     pools = [pool for pool in _pools[device].values() if bool(pool.owners) == (owner is not None)]
     pools = [pool for pool in pools if pool.groups == groups and (pool.cuda is None or not pool.cuda.broken)]
-    pools = [pool for pool in pools if (lease := pool.lease()) is None or lease.owner is owner]
+    pools = [pool for pool in pools if owner is None or pool.is_open_to(owner)]
     if groups:  # those that are too small stay, for the graphs in them
         pools = [pool for pool in pools if pool.fits(need)]
     pool = min(pools, key=lambda pool: owner not in pool.owners, default=None)

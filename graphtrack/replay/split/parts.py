@@ -223,7 +223,7 @@ class PartCutter:
     def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
         if self._strict and not obstacle.is_mark:
             return None
-        if obstacle.is_general:
+        if obstacle.is_general and not self._subject.inlined:  # shorter runs of a segment's steps may do better
             self.obstacle = obstacle
         else:
             self.give_up(obstacle)

@@ -7,10 +7,8 @@ from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.split import variables
 from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.flat_steps import calls_its_item
-from graphtrack.replay.split.parts import Context
+from graphtrack.replay.split.parts import MIN_OPS, Context
 from graphtrack.replay.split.segments import Chain
-
-_WORTH_INLINING = 2  # ops that could join their neighbours' graphs
 
 
 def settle(site: CallSite, context: Context, inlined: Collection[Cut] = ()) -> None:
@@ -42,7 +40,7 @@ def _can_inline(cut: Cut) -> bool:
 def _callees(cut: Cut) -> Iterator[Cut]:
     for site in cut.flat_sites():
         for callee in filter(None, site.cuts.values()):
-            if _can_inline(callee) and sum(part.op_count for part in callee.parts_in()) >= _WORTH_INLINING:
+            if _can_inline(callee) and sum(part.op_count for part in callee.parts_in()) >= MIN_OPS:
                 yield from (callee, *_callees(callee))
 
 
