@@ -49,7 +49,7 @@ class Bench:
     def same_eagerly(self, program, match, **options):
         """The results are eager's, split or not. Unsplit there is exactly one warning, and with `strict` an error."""
         with pytest.warns(graphtrack.GraphtrackWarning, match=match) as caught:
-            wrapper = self.same(program, graphed=False, split=False, **options)
+            wrapper = self.same(program, graphed=False, **options | {"split": False})
         (warning,) = [w for w in caught if w.category is graphtrack.GraphtrackWarning]
         with pytest.raises(graphtrack.UncapturableError, match=match):
             program(lambda function: graphtrack.capture(function, strict=True, **options))
