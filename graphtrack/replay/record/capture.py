@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import random
 import sys
 import threading
 import weakref
@@ -155,6 +156,7 @@ class _Capturer:
         # Wrapping a constructor would make a compiled callee compile again.
         lists = watching_lists(set() if hints.names.traced else hints.names.own, observer.bake)
         numpy_state, switches, raised = np.random.get_state(), modes.switches(), None
+        python_state = random.getstate()
         try:
             args, kwargs = self.journal.begin(self.stand_ins.by_slot)
             self._is_journaled, self._cpu_ticks = True, locking.cpu_ticks()
@@ -183,6 +185,8 @@ class _Capturer:
                 self.assignments, self.bumped, unrepeatable = self.journal.end(hints.names.mentioned)
             if drew := any(np.any(a != b) for a, b in zip(numpy_state, np.random.get_state(), strict=True)):
                 np.random.set_state(numpy_state)
+            if observer.profile.obstacle is not None:  # a hook that raises is removed, so a `finally` draws unseen
+                random.setstate(python_state)
             for name, (value, set_back) in modes.switches().items():  # or the real call would start where this ended
                 if value != switches[name][0]:
                     set_back(switches[name][0])
