@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import linecache
+import random
 import threading
 import traceback
 import warnings
@@ -36,6 +37,7 @@ def is_split_like_eager(bench, function, **options):
     def program(wrap):
         wrapped, results = wrap(function), []
         logs.append([])
+        random.seed(0)
         for i in CALLS:
             try:
                 results.append(wrapped(bench.vector(i), log := []))
@@ -137,6 +139,18 @@ def test_finally_runs_after_a_return(bench):
             return work(y)
         finally:
             log.append(y.sum().item())
+
+    assert is_split_like_eager(bench, function)
+
+
+def test_finally_draws_one_random_number_a_call(bench):
+    def function(x, log):
+        try:
+            y = work(x)
+            log.append(random.random())
+        finally:
+            log.append(random.random())
+        return work(y)
 
     assert is_split_like_eager(bench, function)
 
