@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 
 from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.split import variables
+from graphtrack.replay.split.chain import Chain
 from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.flat_steps import calls_its_item
 from graphtrack.replay.split.parts import MIN_OPS, Context
-from graphtrack.replay.split.segments import Chain
 
 
 def settle(site: CallSite, context: Context, inlined: Collection[Cut] = ()) -> None:

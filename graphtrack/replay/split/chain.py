@@ -50,7 +50,7 @@ def _unrouted(callee: Any) -> Any:
     return callee
 
 
-class Segment:
+class GraphSegment:
     """The steps that can follow `first` with no eager one in between."""
 
     def __init__(self, chain: "Chain", first: int, lookahead: Collection[tuple[int, int]], context: Context) -> None:
@@ -115,7 +115,7 @@ class Chain:
             if isinstance(step.run, CallStep) and at not in self.program.eager
         }  # fmt: skip
         self.live = live_registers(self.program.steps)
-        self._segments: dict[Hashable, Segment] = {}
+        self._segments: dict[Hashable, GraphSegment] = {}
         self._context = context
         self._numbers = {id(step.code): at for at, step in enumerate(self.program.steps) if step.code}
 
@@ -131,9 +131,9 @@ class Chain:
                 at = (segments.get(key) or self._add(key)).run(registers)
         return registers[program.result_at]
 
-    def _add(self, key: tuple[Any, ...]) -> Segment:
+    def _add(self, key: tuple[Any, ...]) -> GraphSegment:
         self.has_failed |= len(self._segments) > _MOST_SEGMENTS
-        return self._segments.setdefault(key, Segment(self, key[0], key[1:], self._context))
+        return self._segments.setdefault(key, GraphSegment(self, key[0], key[1:], self._context))
 
     def parts(self) -> list[Part]:
         return [segment.part for segment in list(self._segments.values()) if segment.part is not None]
@@ -171,7 +171,7 @@ class Chain:
         small = {at for at in steps if not self.program.steps[at].is_graphed}
         return self._run_eagerly(small or steps)
 
-    def _segment_of(self, part: Part) -> Segment | None:
+    def _segment_of(self, part: Part) -> GraphSegment | None:
         return next((segment for segment in list(self._segments.values()) if segment.part is part), None)
 
     def _run_eagerly(self, numbers: set[int]) -> bool:
