@@ -2,49 +2,55 @@
 
 import ast
 import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 _Place = tuple[Any, Any]  # a node and a field, or a list and an index
 
 
 def hoist_calls(
-    statement: ast.stmt, variables: Container[str], is_wanted: Callable[[ast.expr], bool], fresh: Callable[[], str]
+    statement: ast.stmt, variables: Collection[str], is_wanted: Callable[[ast.expr], bool], fresh: Callable[[], str]
 ) -> list[tuple[ast.stmt, bool]]:
     """Each with whether it is `name = callee(...)`. No callee may be able to rebind one of `variables`.
 
     A call that may be skipped, or made many times, stays inside its expression.
     """
-    made: list[tuple[ast.stmt, bool]] = []
-    statement = copy.deepcopy(statement)
-
-    def is_call(node: ast.expr) -> bool:
-        return isinstance(node, ast.Call) and is_wanted(node.func)
-
-    def has_call(node: ast.expr) -> bool:
-        return is_call(node) or any(has_call(_get(place)) for place in _operands(node))
-
-    def assigned(node: ast.expr, *, alone: bool = False) -> ast.expr:
-        names.add(name := fresh())
-        made.append((ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], node), node), alone))
-        return ast.copy_location(ast.Name(name, ast.Load()), node)
-
-    def visit(node: ast.expr) -> ast.expr:
-        places = _operands(node)
-        last = max((at for at, place in enumerate(places) if has_call(_get(place))), default=-1)
-        for at, place in enumerate(places[: last + 1]):
-            value = visit(_get(place))
-            is_fixed = isinstance(value, ast.Name) and (value.id in variables or value.id in names)
-            _set(place, value if at == last or is_fixed or isinstance(value, ast.Constant) else assigned(value))
-        return assigned(node, alone=True) if is_call(node) else node
-
-    names: set[str] = set()
+    statement, hoister = copy.deepcopy(statement), _Hoister({*variables}, is_wanted, fresh)
     is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.Return | ast.Expr)
     is_simple |= isinstance(statement, ast.AugAssign) and getattr(statement.target, "id", "") in variables
     rebinds = any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement))
     if is_simple and not rebinds and (value := getattr(statement, "value", None)) is not None:
-        _set((statement, "value"), visit(value))
-    return [*made, (statement, False)]
+        _set((statement, "value"), hoister.visit(value))
+    return [*hoister.made, (statement, False)]
+
+
+@dataclass(slots=True)
+class _Hoister:
+    variables: set[str]
+    is_wanted: Callable[[ast.expr], bool]
+    fresh: Callable[[], str]
+    made: list[tuple[ast.stmt, bool]] = field(default_factory=list)
+
+    def visit(self, node: ast.expr) -> ast.expr:
+        places = _operands(node)
+        last = max((at for at, place in enumerate(places) if self._has_call(_get(place))), default=-1)
+        for at, place in enumerate(places[: last + 1]):
+            value = self.visit(_get(place))
+            is_fixed = isinstance(value, ast.Constant) or getattr(value, "id", "") in self.variables
+            _set(place, value if at == last or is_fixed else self._assigned(value))
+        return self._assigned(node, is_call=True) if self._is_call(node) else node
+
+    def _is_call(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and self.is_wanted(node.func)
+
+    def _has_call(self, node: ast.expr) -> bool:
+        return self._is_call(node) or any(self._has_call(_get(place)) for place in _operands(node))
+
+    def _assigned(self, node: ast.expr, *, is_call: bool = False) -> ast.expr:
+        self.variables.add(name := self.fresh())
+        self.made.append((ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], node), node), is_call))
+        return ast.copy_location(ast.Name(name, ast.Load()), node)
 
 
 def _operands(node: ast.expr) -> list[_Place]:
