@@ -77,6 +77,11 @@ class Obstacle(BaseException):
         """A copy without the traceback, whose frames would keep the capture's tensors alive."""
         return copy.copy(self)
 
+    def at(self, site: Site | None) -> "Obstacle":
+        moved = self.bare()
+        moved.site = site
+        return moved
+
     def describe(self, lead: str) -> str:
         lines = [f"{lead}: {self.cause}."]
         if self.site is not None:

@@ -305,3 +305,22 @@ def test_a_view_made_under_no_grad_says_what_eagers_does(bench):
         return [(y, y.requires_grad, y.grad_fn) for i in CALLS for y in function(bench.vector(i).requires_grad_())]
 
     bench.same(program)
+
+
+def test_a_store_of_the_object_that_was_there_already_is_made_for_the_next_one(bench):
+    def program(wrap):
+        state, seen = types.SimpleNamespace(), []
+
+        @wrap
+        def remember(items):
+            state.last = items
+            return items[0] + 1
+
+        for i in range(3):
+            items = [bench.vector(i)]
+            for _ in range(3):
+                remember(items)
+                seen.append(state.last[0])
+        return seen
+
+    bench.same(program)

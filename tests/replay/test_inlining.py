@@ -204,7 +204,7 @@ def test_a_cache_that_is_fed_back_is_split_within_a_few_calls(bench):
             return y, [keys]
 
         past, results = [bench.rows()[None]], []
-        for i in CALLS:
+        for i in range(16):
             y, past = decode(bench.rows(i), past)
             results.append(y)
         return results
@@ -257,5 +257,24 @@ def test_an_index_array_is_uploaded_again_after_a_host_op_has_changed_it(bench):
             return first - x[rows]
 
         return [function(bench.rows(i), torch.tensor([i % 3, 0])) for i in range(5)]
+
+    bench.same(program)
+
+
+def test_an_inlined_function_may_end_with_no_return(bench):
+    def program(wrap):
+        results = []
+
+        def inner(x):
+            y = (x * 2).sin().cos() + 1
+            results.append(y.sum().item())
+            x.copy_((y * 2).sin().cos())
+
+        @wrap
+        def outer(x):
+            y = (x * 2).sin().cos() + 1
+            return inner(y), (y * 2).sin().cos() + 1
+
+        return [outer(bench.rows(i)) for i in CALLS], results
 
     bench.same(program)

@@ -47,6 +47,10 @@ def slot_guards(snapshot: Snapshot, find: Lookups, uses: SlotUses, vocabulary: s
     if snapshot.regions:
         yield Guard("state", tuple(_region(root, find, uses, inline) for root in snapshot.regions))
     yield from _guards_of(inline, find, uses)
+    # A slot that the call left as it was may have been given that very object again, from another slot.
+    if unread := [slot for slot in snapshot.of_kind(Kind.UNREAD) if slot not in uses.replaced]:
+        holders = {id(slot.value): slot for slot in snapshot.of_kind(*_CONTAINERS, Kind.SET) if slot.parent}
+        yield from (Guard("same", (find[s], find[holders[id(s.value)]])) for s in unread if id(s.value) in holders)
     # What were two containers must not be one: the call may store into one and read the other.
     # Tensor arguments need no such guard, since Dynamo's fails when it is given one tensor twice.
     types = {type(slot.value) for slot in uses.stored_into}

@@ -15,6 +15,7 @@ from graphtrack.replay.split import flat_steps, variables
 from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.flat_steps import UNBOUND_AT, CallStep, FlatStep, Invoke, Loop, Prologue, Registers
 from graphtrack.replay.split.hoisting import hoist_calls
+from graphtrack.replay.split.parts import MIN_OPS
 from graphtrack.replay.split.rewrite import TABLE, declarations, parse_at, replace_statements, route_calls
 from graphtrack.replay.state.slots import ABSENT
 
@@ -75,8 +76,7 @@ class _Inliner:
         scope = _Scope({}, caller.loops)
         leave = self._clearing(self._own, caller.resumptions, scope, caller.resume_at)
         scope = scope._replace(jumps={ast.Return: leave})
-        body = node.body if isinstance(node.body[-1], ast.Return) else [*node.body, *parse_at("return", node.body[-1])]
-        first = self._block(body, leave, scope)
+        first = self._block(node.body, self._compiled(parse_at("return", node.body[-1]), [leave], scope, ()), scope)
         self._program.steps[leave].overwrites = frozenset(self._own)
         bind, parameters = copy.copy(node), variables.parameters(node.args)
         bind.body = parse_at(f"return ({commas(parameters)})", node)
@@ -108,7 +108,8 @@ class _Inliner:
         if isinstance(statement, ast.For | ast.While) and self._cut.ops_in(statement):
             return (self._for if isinstance(statement, ast.For) else self._while)(statement, after, scope)  # type: ignore[arg-type]
         callees = [cut for cut in site.cuts.values() if cut and cut in self._inlined] if site else []
-        if site and (callees or MARKED in site.cuts):
+        work = sum(isinstance(node, ast.Call | ast.BinOp) for node in variables.header(statement))
+        if site and (callees or MARKED in site.cuts or (work >= MIN_OPS and any(map(site.is_cut, site.cuts)))):
             pieces = hoist_calls(statement, self._names.locals, self._is_routed, self._temporary)
             if pieces[1:]:
                 return self._calls(statement, pieces, callees, after, scope)

@@ -162,21 +162,21 @@ class Splitter:
             return
         if not self._history.is_news("split"):
             return
-        obstacle = next(iter(self._causes.values()))
-        message = obstacle.describe(f"`{self._subject.name}` runs eagerly")
+        obstacle, lead, costliest = next(iter(self._causes.values())), f"`{self._subject.name}` runs eagerly", ""
         if graphed:
             site, count = eager.most_common(1)[0]
-            here = (
-                why
-                for line, s, why in marks
-                if site and line.file == site.file and s.lineno <= site.line <= (s.end_lineno or 0)
+            spans = ((line.file, range(s.lineno, (s.end_lineno or 0) + 1), why) for line, s, why in marks)
+            obstacle = next(
+                (why for file, span, why in spans if site and site.file == file and site.line in span), obstacle
             )
-            obstacle = next(here, obstacle)
             share = f"{eager.total():,} of its {plural(self._ops[1], 'op')}"
             lead = f"`{self._subject.name}` is split, but {share} run eagerly"
-            costliest = printable(f"Of those, {count:,} are at {format_site(site)}   {site.text if site else ''}")
-            message = f"{obstacle.describe(lead)}\n{costliest}"
-        obstacle.warn(message)
+            costliest = "\n" + printable(
+                f"Of those, {count:,} are at {format_site(site)}   {site.text if site else ''}"
+            )
+        if obstacle.path:  # it was noticed between calls, so its place is the last statement that reads the slot
+            obstacle = obstacle.at(next((line for line, _, why in marks[::-1] if why is obstacle), obstacle.site))
+        obstacle.warn(obstacle.describe(lead) + costliest)
 
     # What there is.
 
