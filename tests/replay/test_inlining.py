@@ -278,3 +278,85 @@ def test_an_inlined_function_may_end_with_no_return(bench):
         return [outer(bench.rows(i)) for i in CALLS], results
 
     bench.same(program)
+
+
+def over_layers(bench, function, **options):
+    def program(wrap):
+        layers, wrapped = model_on(bench, 3).layers, wrap(function)
+        return [wrapped(layers, bench.rows(i)) for i in CALLS]
+
+    return bench.same(program, **options)
+
+
+def test_a_list_gets_what_an_inlined_callee_returns(bench):
+    def function(layers, x):
+        outputs = []
+        for layer in layers:
+            outputs.append(layer(x))
+        return [*outputs]
+
+    over_layers(bench, function)
+
+
+def test_a_returned_method_belongs_to_its_own_calls_list(bench):
+    def program(wrap):
+        function = wrap(lambda x: (items := [x + 1], items.append))
+        results = [function(bench.vector(i)) for i in range(4)]
+        return [(append(7), items)[1] for items, append in results]
+
+    bench.same(program)
+
+
+def test_a_loop_over_layers_can_be_left_early(bench):
+    def function(layers, x):
+        for at, layer in enumerate(layers, 1):
+            x = layer(x)
+            if at == 2:
+                x.sum().item()
+                break
+        return x.sin().cos() * 2 + 1
+
+    over_layers(bench, function)
+
+
+def test_an_exception_closes_the_generator_of_a_loop(bench):
+    def program(wrap):
+        layers, log = model_on(bench, 2).layers, []
+
+        def each():
+            try:
+                yield from layers
+            finally:
+                log.append("closed")
+
+        @wrap
+        def function(x):
+            for layer in each():
+                x = layer(x)
+            return x.sin().cos() * 2 + 1
+
+        for i in CALLS:
+            function(bench.rows(i))
+        with pytest.raises(RuntimeError) as caught:
+            function(bench.rows(n=3))
+        return len(log), caught.tb is not None
+
+    bench.same(program)
+
+
+def test_a_hook_that_an_eager_statement_registers_gets_the_whole_gradient(bench):
+    def program(wrap):
+        weight, log = bench.vector().requires_grad_(), []
+
+        @wrap
+        def function(x):
+            h = (x * weight).sin().cos() + 1
+            z = (h * 3).sin().cos() + 1
+            log.append(h.sum().item() + bool(h.register_hook(lambda grad: grad * 2)))
+            return ((z + h).sin().cos() * 2).sum()
+
+        for i in CALLS:
+            function(bench.vector(i)).backward()
+        return weight.grad
+
+    bench.same(program, graphed=False, tolerance=1e-4)

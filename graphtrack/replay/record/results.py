@@ -122,6 +122,8 @@ class Results:
             return self._find[slot]
         if isinstance(value, type | types.ModuleType | torch.Generator) or _is_plain_function(value):
             return value
+        if cls is types.BuiltinMethodType:
+            return Expr(getattr, (self.build(value.__self__, path), value.__name__))
         if cls is types.MethodType:
             return Expr(cls, (self.build(value.__func__, path), self.build(value.__self__, path)))
         if cls is np.ndarray and not value.dtype.hasobject:
@@ -247,7 +249,10 @@ def _fill(entries: dict[Any, Any], items: dict[Any, Any]) -> None:
 def _is_plain_function(value: object) -> bool:
     if isinstance(value, types.FunctionType):
         return not value.__closure__ and is_value(value.__defaults__)
-    return isinstance(value, types.BuiltinFunctionType) and not isinstance(value.__self__, Tensor)
+    if not isinstance(value, types.BuiltinFunctionType):
+        return False
+    owner = value.__self__  # an extension's function may have a capsule there
+    return isinstance(owner, type | types.ModuleType) or getattr(owner, value.__name__, None) != value
 
 
 def _is_native(cls: type) -> bool:

@@ -123,12 +123,17 @@ class Chain:
         program, segments = self.program, self._segments
         steps, eager, registers = program.steps, program.eager, program.registers.copy()
         at = program.prologue.enter(registers, function, args, kwargs)
-        while at:
-            if at < 0 or at in eager:
-                at = advance(steps, registers, abs(at), eager)
-            else:
-                key = at, *[loop.look_ahead(registers) for loop in steps[at].loops]
-                at = (segments.get(key) or self._add(key)).run(registers)
+        try:
+            while at:
+                if at < 0 or at in eager:
+                    at = advance(steps, registers, abs(at), eager)
+                else:
+                    key = at, *[loop.look_ahead(registers) for loop in steps[at].loops]
+                    at = (segments.get(key) or self._add(key)).run(registers)
+        except BaseException:
+            for hidden in sorted(program.hidden, reverse=True):  # unwinding would close the loops' generators now
+                registers[hidden] = None
+            raise
         return registers[program.result_at]
 
     def _add(self, key: tuple[Any, ...]) -> GraphSegment:
@@ -175,7 +180,12 @@ class Chain:
         return next((segment for segment in list(self._segments.values()) if segment.part is part), None)
 
     def _run_eagerly(self, numbers: set[int]) -> bool:
-        self.has_failed |= any(self._context.strict or self.program.steps[at].is_graphed for at in numbers)
+        steps = self.program.steps
+        after = {after: steps[after].run for at in numbers for after in steps[at].successors}
+        calls = {at: run for at, run in after.items() if isinstance(run, CallStep)}  # whose arguments these pack
+        self.has_failed |= any(self._context.strict or steps[at].is_graphed for at in numbers)
+        self.has_failed |= any(call.prologues for call in calls.values())  # each callee would pass them on again
+        numbers = numbers | calls.keys()
         self.program.eager.update(numbers)
         self._drop_segments(numbers)
         self._context.cuts += 1

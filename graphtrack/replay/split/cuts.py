@@ -11,7 +11,8 @@ from torch.nn import Module
 
 from graphtrack.compat import nn_modules
 from graphtrack.liveness.records import Site
-from graphtrack.observe.sites import is_library, site_at
+from graphtrack.observe.sites import PACKAGE, is_library, site_at
+from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.split import rewrite, sourceless, variables
 from graphtrack.replay.split.definitions import definition_of, original_of, position_of
@@ -26,6 +27,10 @@ _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 def _can_cut(code: CodeType) -> bool:
     """Of libraries' functions, only layers and decorators: the others do their own bookkeeping, and few ops."""
     return not is_library(code.co_filename) or nn_modules.only_passes_calls_on(code)
+
+
+def _is_observer(code: CodeType) -> bool:
+    return code.co_filename.startswith(PACKAGE) and is_library(code.co_filename) and code is not MARKED
 
 
 def instantiate(code: CodeType, like: FunctionType, table: CellType | None = None) -> FunctionType:
@@ -101,7 +106,9 @@ class Cut:
         if (chain := self.chain) is not None:
             if not chain.has_failed:
                 return MethodType(chain, function)
-            self.chain, self._failed_at = None, self._eager_count()
+            self.chain = None
+            for cut in (self, *chain.inlined):  # a shorter chain would meet the same
+                cut._failed_at = cut._eager_count()
             self._context.cuts += 1
         code, table = self._driver or self._build(function.__globals__)
         return instantiate(code, function, table)
@@ -285,7 +292,7 @@ class CallSite:
     def mark(self, stack: Stack, obstacle: Obstacle) -> bool:
         while stack and (stack[0][0].co_name in _COMPREHENSIONS or nn_modules.is_call_machinery(stack[0][0])):
             stack = stack[1:]
-        if not stack:
+        if not stack or _is_observer(stack[0][0]):
             return False
         if (cut := self._open(original_of(stack[0][0]))) is not None:
             cut.mark(stack, obstacle)

@@ -139,8 +139,10 @@ def _is_fixed(items: Any) -> bool:
 
 def listed(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The call of a loop's header, such as `enumerate(layers)`."""
-    is_fixed = any(callee is each for each in (enumerate, zip, reversed)) and all(map(_is_fixed, args))
-    if is_fixed and not (kwargs and len({*map(len, args)}) > 1):  # else `strict` raises, but only at the end
+    sources = args[:1] if callee is enumerate else args if callee is zip or callee is reversed else ()
+    if (
+        sources and all(map(_is_fixed, sources)) and not (kwargs and len({*map(len, sources)}) > 1)
+    ):  # else `strict` raises, but only at the end
         return tuple(callee(*args, **kwargs))
     return callee(*args, **kwargs)
 
@@ -189,7 +191,7 @@ class Loop:
 
     def look_ahead(self, registers: Registers) -> tuple[int, int]:
         """As far as the next layer like the present one, which has an obstacle. Returns how many are in each part."""
-        if type(rest := registers[self.rest_at]) is not tuple:
+        if type(rest := registers[self.rest_at]) is not tuple or registers[self.ahead_at] is ABSENT:  # on its way out
             return 0, 0
         items, kind, count = registers[self.ahead_at] + rest, registers[self.kind_at], 0
         for count, item in enumerate(items, 1):  # noqa: B007

@@ -178,6 +178,7 @@ class _Inliner:
                 (name,), packed = variables.writes(piece), self._temporary()
                 after = self._compiled(parse_at(f"{name} = {value}", piece), [after], scope, {value})
                 resumptions.append(after)
+                invoke = self._invoke(piece)  # its code tells this step from the statement's others
                 step = CallStep(
                     len(program.steps), after, self._at[packed], caller.value_at, resume_at, site, prologues, invoke
                 )

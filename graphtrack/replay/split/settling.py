@@ -10,10 +10,12 @@ from graphtrack.replay.split.cuts import CallSite, Cut
 from graphtrack.replay.split.flat_steps import calls_its_item
 from graphtrack.replay.split.parts import MIN_OPS, Context
 
+_DEEPEST = 32  # calls; a recursion can go on for hundreds
 
-def settle(site: CallSite, context: Context, inlined: Collection[Cut] = ()) -> None:
+
+def settle(site: CallSite, context: Context, inlined: Collection[Cut] = (), depth: int = 0) -> None:
     site.bypass_idle_callees(inlined)
-    for cut in filter(None, site.cuts.values()):
+    for cut in filter(None, site.cuts.values() if depth < _DEEPEST else ()):
         if (
             cut not in inlined
             and cut.may_be_joined
@@ -23,7 +25,7 @@ def settle(site: CallSite, context: Context, inlined: Collection[Cut] = ()) -> N
             cut.join(Chain(cut, callees, context))
         cut.bypass_idle_parts()
         for inner in list(cut.sites.values()):
-            settle(inner, context, inlined if cut.chain is None else cut.chain.inlined)
+            settle(inner, context, inlined if cut.chain is None else cut.chain.inlined, depth + 1)
 
 
 def _can_inline(cut: Cut) -> bool:
@@ -37,11 +39,11 @@ def _can_inline(cut: Cut) -> bool:
     return not any(part.has_graphs for statement in is_open for part in cut.parts_in(statement))
 
 
-def _callees(cut: Cut) -> Iterator[Cut]:
-    for site in cut.flat_sites():
+def _callees(cut: Cut, depth: int = 0) -> Iterator[Cut]:
+    for site in cut.flat_sites() if depth < _DEEPEST else ():
         for callee in filter(None, site.cuts.values()):
             if _can_inline(callee) and sum(part.op_count for part in callee.parts_in()) >= MIN_OPS:
-                yield from (callee, *_callees(callee))
+                yield from (callee, *_callees(callee, depth + 1))
 
 
 def _joins_parts(root: Cut, callees: list[Cut]) -> bool:

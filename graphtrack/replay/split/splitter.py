@@ -160,7 +160,7 @@ class Splitter:
         marks = [(cut.line_of(s), s, why) for cut in self._cuts() for s, why in cut.eager.items()]
         if graphed >= eager.total() > 0 or (graphed and not eager) or (all(why.is_mark for *_, why in marks) and marks):
             return
-        if not self._history.is_news("split"):
+        if not self._causes or not self._history.is_news("split"):  # the call may have reset its wrapper
             return
         obstacle, lead, costliest = next(iter(self._causes.values())), f"`{self._subject.name}` runs eagerly", ""
         if graphed:
@@ -219,7 +219,9 @@ def _fed_back(last: Warmup, warmup: Warmup) -> list[str]:
 
 
 def _may_take_a_gradient(code: CodeType) -> bool:
-    """`autograd.grad`, `grad` imported from there, or `backward(inputs=...)`."""
+    """A tensor's hook, `autograd.grad`, `grad` imported from there, or `backward(inputs=...)`."""
+    if not {"register_hook", "retain_grad"}.isdisjoint(code.co_names):
+        return True
     if "backward" in code.co_names and any(type(c) is tuple and "inputs" in c for c in code.co_consts):
         return True
     return "grad" in code.co_names and any(
