@@ -7,6 +7,7 @@ change that it has to reveal. If that fails, `layout()` is None and callers use 
 import ctypes
 import functools
 import sysconfig
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,6 +37,7 @@ class Offsets:
     autograd: int  # in the TensorImpl
     requires_grad: tuple[int, int]  # in the AutogradMeta: the flag, and `grad_fn`
     data: int  # in the StorageImpl
+    order: tuple[int, ...]  # in an OrderedDict, whose version does not follow `move_to_end`
 
     def storage_words(self, storage: torch.UntypedStorage) -> range:
         """Its address, and its deleter, which changes when a lazy clone begins to share the bytes."""
@@ -46,7 +48,8 @@ class Offsets:
         at = id(value)
         if isinstance(value, dict):
             assert self.dict_version is not None
-            return [[at + self.dict_version]]
+            order = self.order if isinstance(value, OrderedDict) and len(value) > 1 else ()
+            return [[at + self.dict_version, *(at + word for word in order)]]
         if isinstance(value, torch.Tensor):
             impl, dimensions = value._cdata, range(0, WORD * value.dim(), WORD)
             fields = (*self.impl_fields, *(start + step for start in (self.sizes, self.strides) for step in dimensions))
@@ -110,6 +113,8 @@ def _changed(address: int, nbytes: int, change: Callable[[], object]) -> list[in
 def _find_layout() -> Offsets:
     entries = {"key": 1}
     versions = _changed(id(entries), dict.__basicsize__, lambda: entries.update(key=2))
+    ordered = OrderedDict.fromkeys("abc")
+    order = _changed(id(ordered), OrderedDict.__basicsize__, lambda: ordered.move_to_end("a"))
     tensor = torch.empty(4096, dtype=torch.float32, device="cpu").as_strided((7, 11), (131, 3), 17)
     impl, storage = tensor._cdata, tensor.untyped_storage()
     # A TensorImpl takes 22 or 23 words, and malloc rounds either up to 23.
@@ -131,6 +136,7 @@ def _find_layout() -> Offsets:
         autograd=autograd,
         requires_grad=(flag, history),
         data=WORD * _block(storage._cdata, 6 * WORD).index(storage.data_ptr()),
+        order=tuple(order),
     )
 
 
@@ -165,6 +171,7 @@ def _container_experiments() -> Iterable[Experiment]:
         probe.store(count)
     yield vars(probe), lambda _: probe.store(-1)
     yield probe, lambda _: setattr(probe, "__dict__", {})
+    yield OrderedDict.fromkeys("abcd"), lambda ordered: [ordered.move_to_end(key) for key in "bd"]
     yield set(), lambda items: items.add(1)
     yield [1, 2], lambda items: items.__setitem__(1, 3)
 

@@ -2,10 +2,10 @@
 
 import collections
 import contextvars
-import ctypes
 import enum
 import functools
 import gc
+import multiprocessing.synchronize
 import operator
 import threading
 import types
@@ -90,12 +90,26 @@ def _cached_value(function: Any) -> Any:
     return function() if function.cache_info().currsize else ABSENT
 
 
+def _wrapped_mapping(view: Any) -> Any:
+    return gc.get_referents(view)[0]
+
+
+def _proxied(proxy: Any) -> Any:
+    try:
+        return proxy.__sizeof__.__self__
+    except (ReferenceError, AttributeError):
+        return ABSENT
+
+
+_NO_ENTRIES: dict[Any, Any] = {}
 _READERS: dict[type, Callable[[Any], Any]] = {
     contextvars.ContextVar: _context_value,
     weakref.ref: weakref.ref.__call__,
-    types.MappingProxyType: lambda proxy: gc.get_referents(proxy)[0],
+    types.MappingProxyType: _wrapped_mapping,
     threading.Event: threading.Event.is_set,
-    ctypes.c_int.__mro__[1]: operator.attrgetter("value"),  # any C scalar, as in a `multiprocessing.Value`
+    multiprocessing.synchronize.Event: multiprocessing.synchronize.Event.is_set,
+    **dict.fromkeys(weakref.ProxyTypes, _proxied),
+    **dict.fromkeys(map(type, (_NO_ENTRIES.keys(), _NO_ENTRIES.values(), _NO_ENTRIES.items())), _wrapped_mapping),
     nn_modules.CustomOp: nn_modules.custom_op_function,
 }
 
@@ -105,6 +119,8 @@ def reader_of(value: Any) -> Callable[[Any], Any] | None:
     if type(value) is functools._lru_cache_wrapper:  # as in `@cache def get_model():`
         code = getattr(value.__wrapped__, "__code__", None)
         return _cached_value if code and not code.co_argcount and not is_installed(code.co_filename) else None
+    if value is threading.current_thread:
+        return operator.call
     for cls in type(value).__mro__:
         if cls in _READERS:
             return _READERS[cls]

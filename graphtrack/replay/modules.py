@@ -60,13 +60,15 @@ _subclasses: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictiona
 
 
 def _subclass(cls: type[torch.nn.Module]) -> type:
-    @functools.wraps(cls.forward)
+    is_scripted = issubclass(cls, torch.jit.ScriptModule)  # only its instances have a `forward`
+
+    @functools.wraps(torch.nn.Module.forward if is_scripted else cls.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         module = self._graphed.__wrapped__  # calling `forward` by name leaves the hooks out, and the graphs have them
         is_patched = "forward" in vars(module)  # by something that goes on to call this one
-        return (
-            cls.forward(module, *args, **kwargs) if is_patched or has_hooks(module) else self._graphed(*args, **kwargs)
-        )
+        if not (is_patched or has_hooks(module)):
+            return self._graphed(*args, **kwargs)
+        return module.forward(*args, **kwargs) if is_scripted else cls.forward(module, *args, **kwargs)
 
     body = {"__slots__": ("_graphed",), "__module__": cls.__module__, "__doc__": cls.__doc__, "forward": forward}
     return types.new_class(cls.__name__, (GraphedModule, cls), exec_body=lambda namespace: namespace.update(body))

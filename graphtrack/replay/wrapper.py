@@ -30,7 +30,6 @@ from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, Stalled, ho
 from graphtrack.replay.split.parts import Context
 from graphtrack.replay.split.splitter import Splitter
 from graphtrack.replay.state.snapshot import Subject, Transparent
-from graphtrack.replay.state.walk import OWN_WRAPPERS
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 # For each checkpointed region: which of its calls were replays. Its recomputation has to save the same tensors.
@@ -66,6 +65,7 @@ class Graphed(Transparent):
             functools.update_wrapper(self, subject.function, updated=())
         self.__wrapped__ = subject.function
         self.options = options
+        self._by_instance: dict[int, tuple[Graphed, object]] = {}  # as a method: by the instance's `id`, until it dies
         self._history, (turns, cutter), self._splitter = History(subject.name), part_of or (Turns(), None), None
         if options.split and subject.has_state and cutter is None:
             context = Context(functools.partial(_wrap_part, options, turns), options.strict)
@@ -179,13 +179,16 @@ class Graphed(Transparent):
             return self
         if is_dynamo_compiling():
             return types.MethodType(self.__wrapped__, instance)
-        attributes = getattr(instance, "__dict__", None)
-        holder = attributes if isinstance(attributes, dict) else vars(self)
-        own = holder.get(OWN_WRAPPERS) or holder.setdefault(OWN_WRAPPERS, _Methods())
-        if self not in own:
+        return types.MethodType((self._by_instance.get(id(instance)) or self._add_instance(instance))[0], instance)
+
+    def _add_instance(self, instance: object) -> tuple["Graphed", object]:
+        """Instances that cannot be referred to weakly share one wrapper."""
+        table, key = self._by_instance, id(instance) if type(instance).__weakrefoffset__ else 0
+        if key not in table:
+            watch = weakref.ref(instance, functools.partial(table.pop, key)) if key else None
             options = self.options
-            own.setdefault(self, Graphed(subject_of(self.__wrapped__, options, is_method=True), options))
-        return types.MethodType(own[self], instance)
+            table.setdefault(key, (Graphed(subject_of(self.__wrapped__, options, is_method=True), options), watch))
+        return table[key]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # `_torchdynamo_orig_callable` and its like would lead around the wrapper
@@ -208,10 +211,7 @@ class Graphed(Transparent):
 
 
 class _Methods(dict[Graphed, Graphed]):
-    """An instance's own wrappers. A copy of the instance starts without them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Methods, ()
+    """Named by pickles of instances that kept their methods' wrappers in an attribute."""
 
 
 def rewrap(function: Callable[..., Any], options: Options) -> Graphed:

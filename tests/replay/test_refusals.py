@@ -211,10 +211,11 @@ def test_assigning_data_is_undone_and_refused(bench):
 
 def test_a_tensor_kept_out_of_sight_keeps_its_value(bench):
     def program(wrap):
-        kept = []
-        keep = kept.__iadd__  # no walk leads through a slot wrapper
-        function, other = wrap(lambda x: keep([(x, x * 2)]) and x + 1), graphtrack.capture(lambda x: x * 7 + 1)
-        return [(function(bench.vector(i)), other(bench.vector(-i))) for i in range(12)], kept
+        hidden = torch.fx.Graph()  # no walk enters torch's machinery
+        hidden.kept = []
+        function = wrap(lambda x: hidden.kept.append((x, x * 2)) or x + 1)
+        other = graphtrack.capture(lambda x: x * 7 + 1)
+        return [(function(bench.vector(i)), other(bench.vector(-i))) for i in range(12)], hidden.kept
 
     bench.same_eagerly(program, "keeps a tensor")
 
@@ -231,12 +232,13 @@ def test_ever_new_shapes_get_one_warning(bench):
 @pytest.mark.parametrize("stage", [0, 1], ids=["warm-up", "capture"])
 def test_after_an_exception_the_state_is_eagers_and_the_next_capture_works(bench, error, stage):
     held, failing = types.SimpleNamespace(total=bench.vector()), set()
-    fails = failing.__len__  # unguarded, so that it can strike in a capture
+    hidden = torch.fx.Graph()  # unguarded, so that it can strike in a capture
+    hidden.failing = failing
 
     def step(x):
         held.total.add_(1)
         held.last = x * 2
-        if fails():
+        if hidden.failing:
             raise error
         return held.total + x
 

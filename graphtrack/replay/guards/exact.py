@@ -21,7 +21,7 @@ from graphtrack.replay.state.snapshot import Snapshot
 _CONTAINERS = (Kind.DICT, Kind.SEQUENCE, Kind.OBJECT)
 _LEAVES = (Kind.VALUE, Kind.IDENTITY, Kind.UNREAD)
 _UNWATCHED_KINDS = (Kind.SAME, Kind.ARRAY, Kind.SET)
-_UNWATCHED_TYPES = (collections.deque, threading.local, torch.Tensor)
+_UNWATCHED_TYPES = (collections.deque, threading.local, torch.Tensor, *weakref.ProxyTypes)
 _WORTH_A_FAST_CHECK = 16  # tensors
 
 
@@ -90,8 +90,8 @@ def _sort_out(slot: Slot, stage: int, uses: SlotUses, stages: dict[Slot, int], i
         can_watch = id(value) in uses.by_pointer and id(value) not in uses.by_value and object_layout.can_watch(value)
     else:
         can_watch = kind not in _UNWATCHED_KINDS or (type(value) is set and not value and kind is Kind.SET)
-        can_watch = can_watch and slot.step != "read"
-        can_watch = can_watch and (type(value) in PLAIN_DICTS or not isinstance(value, _UNWATCHED_TYPES))
+        can_watch = can_watch and slot.step not in ("read", "view")
+        can_watch = can_watch and (type(value) in PLAIN_DICTS or not issubclass(type(value), _UNWATCHED_TYPES))
     if not can_watch:
         inline += slot.subtree()
         return
@@ -171,6 +171,12 @@ def _dict(slot: Slot, find: Lookups) -> Guard:
     return _typed("key ids", slot, find, [*map(id, entries)])
 
 
+def _set(slot: Slot, find: Lookups) -> Guard:
+    if all(map(is_value, slot.value)):
+        return _typed("set", slot, find, slot.value.copy())
+    return _typed("key ids", slot, find, [*map(id, slot.value)])  # holding its items would keep them alive
+
+
 _GUARDS: dict[Kind, Callable[[Slot, Lookups], Guard]] = {
     Kind.VALUE: _value,
     Kind.IDENTITY: _identity,
@@ -178,7 +184,7 @@ _GUARDS: dict[Kind, Callable[[Slot, Lookups], Guard]] = {
     # The captured call left it as it was: either it stored the same object, or it stored nothing.
     Kind.UNREAD: lambda slot, find: Guard("id", (find[slot], id(slot.value))),
     Kind.ARRAY: lambda s, find: _typed("array layout", s, find, (s.value.shape, s.value.strides, s.value.dtype)),
-    Kind.SET: lambda slot, find: _typed("set", slot, find, slot.value.copy()),
+    Kind.SET: _set,
     Kind.DICT: _dict,
     Kind.SEQUENCE: lambda s, find: (
         _typed("type", s, find) if s.append_only else _typed("length", s, find, len(s.value))

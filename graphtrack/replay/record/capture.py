@@ -182,7 +182,7 @@ class _Capturer:
                 self._is_journaled, self._cpu_ticks = False, None
                 observer.host.undo()
                 resized = self.resizes.undo()
-                self.assignments, self.bumped, unrepeatable = self.journal.end(hints.names.mentioned)
+                self.assignments, self.bumped, unrepeatable = self.journal.end(hints.names)
             if drew := any(np.any(a != b) for a, b in zip(numpy_state, np.random.get_state(), strict=True)):
                 np.random.set_state(numpy_state)
             if observer.profile.obstacle is not None:  # a hook that raises is removed, so a `finally` draws unseen
@@ -273,7 +273,7 @@ class _Capturer:
                 cause, site = "it waits for a thread that calls a captured function", thread_site(self.thread)
                 self.observer.abandon(Obstacle(cause, "Wait for that thread outside.", site=site, retry=True))
                 self.observer.host.undo()
-                self.journal.end(self.job.hints.names.mentioned)
+                self.journal.end(self.job.hints.names)
         try:
             yield
         finally:

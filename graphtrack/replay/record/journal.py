@@ -1,6 +1,7 @@
 """Puts stand-ins in their slots for a capture, sees what the call stores, and then puts everything back."""
 
 import collections
+import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from graphtrack.compat import autograd
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state.hints import contents
+from graphtrack.replay.state.names import Names
 from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, attribute, is_value, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
@@ -70,6 +72,14 @@ def _differs(old: Any, new: Any) -> bool:
     return old is not new and not (is_value(old) and same_value(old, new))
 
 
+def _could_store(slot: Slot, key: Any, names: Names, is_likely: bool) -> bool:
+    """Whether the call's code could have changed this entry. If not, another thread did."""
+    if slot.keys is None:
+        return True
+    holds_attributes = slot.key == "__dict__" or slot.step in ("root", "namespace")
+    return key in names.assigned if holds_attributes and not is_likely else key in slot.keys or key in names.mentioned
+
+
 def _appended(before: list[Any], now: Any) -> list[Any]:
     """What was appended. A full deque has dropped as many items from its other end."""
     items = list(now)
@@ -121,7 +131,7 @@ class Journal:
     def _substitute(self, slot: Slot, parent: Slot, value: Any) -> None:
         key = list(parent.value)[slot.key] if slot.step == "nth" else slot.key
         try:
-            if slot.step == "read":
+            if slot.step == "read" or slot.is_fixed:
                 raise AttributeError
             self._put(parent, key, value)
         except AttributeError:
@@ -157,9 +167,9 @@ class Journal:
             if slot.step == "attr" and slot.parent and slot.key != "__dict__":
                 self._attributes[slot] = attribute(self.current(slot.parent), slot.key)
 
-    def end(self, mentioned: set[str]) -> tuple[list[Assignment], list[Slot], Obstacle | None]:
+    def end(self, names: Names) -> tuple[list[Assignment], list[Slot], Obstacle | None]:
         """Undo it all. Returns the stores, the tensors whose version rose, and any change that cannot be replayed."""
-        stores = list(self._stores(mentioned))
+        stores = list(self._stores(names))
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
         obstacles = [*self._undo_the_rest(), *self._undo_tags(mentioned)]
         for store in stores:
@@ -176,7 +186,8 @@ class Journal:
         self._substitutions.clear()
         return stores, bumped, next(iter(obstacles), None)
 
-    def _stores(self, mentioned: set[str]) -> Iterator[Assignment]:
+    def _stores(self, names: Names) -> Iterator[Assignment]:
+        is_alone = len(sys._current_frames()) == 1
         for slot, before in self._attributes.items():
             if slot.parent and _differs(before, now := attribute(self.current(slot.parent), slot.key)):
                 yield Assignment(slot.parent, slot.key, before, now)
@@ -187,8 +198,7 @@ class Journal:
                     continue
                 for key in [*before, *(key for key in list(now) if key not in before)]:
                     old, new = before.get(key, ABSENT), dict.get(now, key, ABSENT)
-                    # A key that the call's code never names was changed by another thread.
-                    if _differs(old, new) and (slot.keys is None or key in slot.keys or key in mentioned):
+                    if _differs(old, new) and _could_store(slot, key, names, is_alone or old is ABSENT):
                         yield Assignment(slot, key, old, new)
             elif slot.append_only:
                 if added := _appended(before, now):
@@ -227,4 +237,6 @@ class Journal:
                 yield Obstacle(f"it changes `{slot.path}`", "Do that outside the captured function.")
         for slot in self.snapshot.slots:
             if slot.step == "read" and slot.parent and _differs(slot.value, slot.key(slot.parent.value)):
+                if hasattr(slot.key, "restore"):
+                    slot.key.restore(slot.parent.value, slot.value)
                 yield Obstacle(f"it sets `{slot.parent.path}`", "Do that outside the captured function.")

@@ -148,7 +148,7 @@ class Profile:
             if not self._capturing and ((stack := stack_of(frame)) and role is None):
                 self.first_calls[code] = stack[:-1]
             mentions = self.names.add(code, frame.f_globals)
-            if not (mentions.naming_variables or mentions.reflected):
+            if not mentions.needs_frame:
                 mentions = None
         if is_library(file) and str(frame.f_globals.get("__name__")).partition(".")[0] in _EFFECTS:
             role = "logs" if role == "bookkeeping" else "effect"
@@ -265,6 +265,6 @@ class Profile:
 
 
 _NOTHING = (None, None, None)
-_REFLECTION = (getattr, hasattr, setattr, delattr, vars)
+_REFLECTION = (getattr, hasattr, setattr, delattr, vars, globals)
 _CONTAINER_TYPES = (dict, list, tuple, str, set, frozenset, type)
 _CONTAINERS = frozenset(_CONTAINER_TYPES[:-1])

@@ -9,12 +9,14 @@ import torch
 from graphtrack.compat import nn_modules
 from graphtrack.memory.layout import is_released
 from graphtrack.replay.state.names import Names
+from graphtrack.replay.state.natives import MAX_VALUE_NBYTES
 from graphtrack.replay.state.slots import Kind, Slot
 from graphtrack.replay.state.snapshot import Snapshot, Subject
 from graphtrack.replay.state.walk import take_snapshot
 
+__all__ = ["MAX_VALUE_NBYTES", "Hints", "contents"]
+
 LARGE_NBYTES = 256 << 10  # from here on, an argument is worth using in place if it stays put
-MAX_VALUE_NBYTES = 64 << 10  # of an array or a CPU tensor whose contents are compared on every call
 
 
 @dataclass(slots=True)
@@ -40,6 +42,8 @@ class Hints:
     def is_planned(self, slot: Slot) -> bool:
         """Whether the tensor or array in `slot` is to be copied to a static buffer, rather than used where it is."""
         value = slot.value
+        if slot.is_fixed:
+            return False
         if slot.kind is Kind.ARRAY:
             can_stage = value.dtype.kind in "biufc" and slot.path not in self.valued
             return can_stage and bool(slot.argument or slot.path in self.loose or value.nbytes > MAX_VALUE_NBYTES)

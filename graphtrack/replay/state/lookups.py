@@ -5,7 +5,7 @@ import types
 import weakref
 
 from graphtrack.observe.source import Lookup, Variable
-from graphtrack.replay.state.slots import ABSENT, SEQUENCES, Kind, Slot, attribute, class_namespace
+from graphtrack.replay.state.slots import ABSENT, SEQUENCES, Kind, Slot, attribute, class_namespace, members_of
 from graphtrack.replay.state.snapshot import Snapshot
 
 ARGS, KWARGS = Variable(), Variable()
@@ -35,6 +35,8 @@ def _step(slot: Slot, owner: object, parent: Variable) -> Lookup:
         return Lookup(next(base for base in SEQUENCES if isinstance(owner, base)).__getitem__, (parent, slot.key))
     if slot.step == "nth":
         return Lookup(operator.getitem, (Lookup(list, (Lookup("method", (parent, "values")),)), slot.key))
+    if slot.step == "member":
+        return Lookup(operator.getitem, (Lookup(members_of, (parent,)), slot.key))
     if slot.step != "attr":
         return Lookup(class_namespace if slot.step == "namespace" else slot.key, (parent,))
     if slot.value is ABSENT:

@@ -3,19 +3,25 @@
 import builtins
 import dis
 import functools
+import itertools
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
 from graphtrack.observe.bytecode import Instruction, decode
-from graphtrack.observe.sites import is_library
+from graphtrack.observe.sites import is_installed, is_library
 
 APPEND = object()  # among a container's keys: it is appended to
 Keys = frozenset[object] | None  # the constant keys that a container is used with; None if it is used in any other way
 
 _VARIABLES = {"LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME"}
+Chain = tuple[str, ...]  # a variable, and attributes of it in turn
+
 _REFLECTION = {"getattr", "hasattr", "setattr", "delattr", "vars"}
 _COMPUTING = ("FORMAT_", "BINARY_", "BUILD_", "CALL_METHOD", "POP_JUMP", "JUMP_IF")
+_BY_NAME = ("__dict__", "__setattr__", "__getattribute__", "attrgetter", "methodcaller", "globals")
+_ITERATING = ("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "CONTAINS_OP")
+_FORMATTING = ("FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE")
 _NOISE = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "KW_NAMES", "RESUME", "NOT_TAKEN"}
 
 
@@ -33,6 +39,14 @@ class Mentions:
     naming_variables: list[str] = field(default_factory=list)  # `name` in `getattr(x, name)`
     reflects_on_anything: bool = False  # it computes an attribute of an object that no chain of names leads to
     reflected: list[tuple[str, ...]] = field(default_factory=list)  # `a.b` in `vars(a.b)` or `getattr(a.b, f"w{i}")`
+    compared: list[Chain] = field(default_factory=list)  # operands of `==`, `in` and formatting
+    touched: list[tuple[Chain | None, str]] = field(default_factory=list)  # `a.b = 1`, `getattr(a, "b", 1)`
+    global_names: list[Chain | None] = field(default_factory=list)  # `a.b` in `globals()[a.b]`; None for any
+    finds_modules: bool = False  # by name, through `sys.modules` or `import_module`
+    owners: set[tuple[str, str]] = field(default_factory=set)  # `(a, b)` for `a.b`, and `("", b)` if it is iterated
+    strings: set[str] = field(default_factory=set)  # constants that may name attributes
+    stores_items: bool = False
+    needs_frame: bool = False  # `Names.resolve_reflection` has something to find out
 
 
 def _instructions(code: CodeType) -> list[Instruction]:
@@ -68,6 +82,7 @@ def _note_reflection(mentions: Mentions, name: str, after: list[Instruction]) ->
     simple = not any(i.op.startswith(_COMPUTING) for i in rest) and set(follows[1:]) <= {"LOAD_ATTR"}
     simple = simple and follows[:1] not in (["LOAD_ATTR"], ["LOAD_METHOD"])
     if simple and rest and rest[0].op == "LOAD_CONST":
+        mentions.touched.append((tuple(i.argument for i in chain), rest[0].argument))
         return  # among the code's strings
     if simple and rest and rest[0].op in ("LOAD_FAST", "LOAD_DEREF"):
         mentions.naming_variables.append(rest[0].argument)
@@ -77,6 +92,8 @@ def _note_reflection(mentions: Mentions, name: str, after: list[Instruction]) ->
     # The object may be `layers[i]` or `get()`, of which the chain is only the start.
     ends_in_chain = bool(rest) and rest[0].op.startswith("LOAD_") and "BINARY_SUBSCR" not in follows[:3]
     is_constant = len(operands) > 1 and any(i.op == "LOAD_CONST" and isinstance(i.argument, str) for i in operands[-2:])
+    if not ends_in_chain and is_constant:
+        mentions.touched += [(None, i.argument) for i in operands[-2:] if isinstance(i.argument, str)]
     if not ends_in_chain and not is_constant and (rest or name != "vars"):
         mentions.reflects_on_anything = True
 
@@ -86,6 +103,65 @@ def _chain_before(instructions: list[Instruction], at: int) -> tuple[str, ...] |
     while start > 0 and instructions[start].op == "LOAD_ATTR":
         start -= 1
     return tuple(i.argument for i in instructions[start:at]) if instructions[start].op in _VARIABLES else None
+
+
+def _chain_from(instructions: list[Instruction], at: int) -> Chain | None:
+    if at >= len(instructions) or instructions[at].op not in _VARIABLES:
+        return None
+    attributes = itertools.takewhile(lambda i: i.op == "LOAD_ATTR", instructions[at + 1 : at + 12])
+    return instructions[at].argument, *(i.argument for i in attributes)
+
+
+def _note_globals(mentions: Mentions, after: list[Instruction]) -> None:
+    """Note which global `globals()` is asked for. `after` begins with its call."""
+    is_get = [(i.op, i.argument) for i in after[1:2]] == [("LOAD_METHOD", "get")]
+    key = after[1 + is_get :]
+    chain = _chain_from(key, 0)
+    ops = [i.op for i in key[len(chain) if chain else 1 :]]
+    is_whole_key = ops[:1] in (["BINARY_SUBSCR"], ["STORE_SUBSCR"], ["DELETE_SUBSCR"])
+    is_whole_key = is_whole_key or (is_get and (ops[:1] == ["CALL"] or ops[1:2] == ["CALL"]))
+    if is_whole_key and key[0].op == "LOAD_CONST" and isinstance(name := key[0].argument, str):
+        mentions.globals.add(name)
+        mentions.loaded.add(name)
+        mentions.keys[name] = None
+    else:
+        mentions.global_names.append(chain if is_whole_key else None)
+
+
+def _note_uses(found: Mentions, instructions: list[Instruction], at: int) -> None:
+    """What only the program's own code is asked about."""
+    op, name, _, start = instructions[at]
+    before = instructions[at - 1]
+    if op == "LOAD_ATTR":
+        found.owners.add((before.argument if before.op in (*_VARIABLES, "LOAD_ATTR") else "?", name))
+        if instructions[at + 1].op in _ITERATING:
+            found.owners.add(("", name))
+        found.finds_modules |= name == "modules" and before.argument == "sys"
+    elif op in ("STORE_ATTR", "DELETE_ATTR") and (chain := _chain_before(instructions, at)) != ("self",):
+        found.touched.append((chain, name))
+    elif op == "STORE_SUBSCR" or op == "STORE_SLICE":
+        found.stores_items = True
+    elif op in _FORMATTING or op == "CONTAINS_OP" or (op == "COMPARE_OP" and name in ("==", "!=")):
+        if before.op != "LOAD_CONST":
+            left = (n for n in range(max(at - 24, 0), at) if instructions[n].start == start and op not in _FORMATTING)
+            chains = _chain_before(instructions, at), _chain_from(instructions, next(left, len(instructions)))
+            found.compared += filter(None, chains)
+    elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "globals":
+        _note_globals(found, instructions[at + 1 : at + 16])
+    elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name in ("str", "repr", "format"):
+        found.compared += filter(None, [_chain_from(instructions, at + 1)])
+
+
+def _note_own_code(found: Mentions, code: CodeType, instructions: list[Instruction]) -> None:
+    for at in range(1, len(instructions)):
+        _note_uses(found, instructions, at)
+    if instructions[0].op in ("LOAD_GLOBAL", "LOAD_NAME"):
+        _note_uses(found, instructions, 0)
+    found.finds_modules |= not {"import_module", "__import__"}.isdisjoint(code.co_names)
+    if found.finds_modules:
+        found.imports |= {c for c in code.co_consts if isinstance(c, str)}
+    if not {"__setattr__", "__getattribute__", "__delattr__"}.isdisjoint(code.co_names):
+        found.naming_variables += code.co_varnames
 
 
 @functools.lru_cache(maxsize=8192)
@@ -117,10 +193,19 @@ def mentions_of(code: CodeType) -> Mentions:
                 is_loaded = before.op in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
                 found.reflects_on_anything |= is_loaded and before.argument in ("reduce", "map", "partial")
                 _note_reflection(found, name, instructions[at + 1 : at + 40])
-    if not {*_REFLECTION, "__dict__", "__setattr__", "__getattribute__", "attrgetter"}.isdisjoint(code.co_names):
-        for text in (c for c in code.co_consts if isinstance(c, str) and c.isidentifier()):
-            found.loaded.add(text)
-            found.keys[text] = None
+    if not {*_REFLECTION, *_BY_NAME}.isdisjoint(code.co_names):
+        found.strings = {c for c in code.co_consts if isinstance(c, str) and c.isidentifier()}
+        found.loaded |= found.strings
+        found.keys |= dict.fromkeys(found.strings)
+    if not {"__reduce_ex__", "__reduce__", "__getstate__"}.isdisjoint((*code.co_names, *found.strings)):
+        found.reflected += [(name,) for name in code.co_varnames[: min(code.co_argcount, 1)]]  # as `copy.copy` does
+    if not is_library(code.co_filename):
+        _note_own_code(found, code, instructions)
+    if is_library(code.co_filename) or is_installed(code.co_filename):  # asking each of their frames would be slow
+        found.touched, found.compared = [], []
+    found.needs_frame = any(
+        (found.naming_variables, found.reflected, found.touched, found.compared, found.global_names, found.finds_modules)
+    )
     return found
 
 

@@ -15,7 +15,9 @@ from graphtrack.observe.children import ABSENT, SEQUENCES, attribute, class_name
 
 __all__ = ["ABSENT", "SEQUENCES", "attribute", "class_namespace", "members"]
 
-Step = Literal["root", "item", "nth", "attr", "namespace", "read"]
+# "nth" is a dict's value by position, and "member" a key or a set's item. For "read" and "view" the key is a function of
+# the parent. A "view" is made anew each time, so only what lies behind it can be compared.
+Step = Literal["root", "item", "nth", "member", "attr", "namespace", "read", "view"]
 PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -51,6 +53,7 @@ class Slot:
     append_only: bool = False  # of a list: the call never looks at its items
     write_only: bool = False
     first: "Slot | None" = None  # for SAME
+    is_fixed: bool = False  # no stand-in can be put there
 
     def ancestors(self) -> Iterator["Slot"]:
         slot = self.parent
@@ -77,7 +80,7 @@ def is_value(value: object) -> bool:
         return _COMMON[kind]
     if issubclass(kind, _SCALARS) or issubclass(kind, _TORCH_SCALARS):
         return True
-    if isinstance(value, slice):
+    if type(value) is slice:
         return is_value((value.start, value.stop, value.step))
     return issubclass(kind, tuple | frozenset) and all(map(is_value, value))  # type: ignore[call-overload]
 
@@ -95,3 +98,9 @@ def same_value(one: Any, other: Any) -> bool:
     if isinstance(one, tuple | list):
         return len(one) == len(other) and all(map(same_value, one, other))
     return bool(one == other)
+
+
+def members_of(container: Any) -> list[Any]:
+    """A dict's keys or a set's items, listed without running a subclass's own code."""
+    base: Any = next(base for base in (collections.OrderedDict, dict, set, frozenset) if isinstance(container, base))
+    return list(base.__iter__(container))

@@ -4,8 +4,11 @@ The slots form trees. One tree holds the arguments. Each other tree is a *region
 known by identity (a module, a function, a class, a namespace) and ends where the next such object begins.
 """
 
+import builtins
 import collections
+import enum
 import functools
+import gc
 import inspect
 import logging
 import operator
@@ -13,13 +16,14 @@ import queue
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphtrack.compat import dispatcher, nn_modules
+from graphtrack.compat import dispatcher, nn_modules, torchscript
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.memory.collector import uncollected
 from graphtrack.observe import children
@@ -27,16 +31,17 @@ from graphtrack.observe.children import ABSENT, SEQUENCES, attribute
 from graphtrack.observe.recorder import storage_of
 from graphtrack.observe.sites import is_library
 from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.state import libraries, memoized, natives
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
-from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value
+from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value, members_of
 from graphtrack.replay.state.snapshot import Snapshot, Subject, Transparent
 
 MAX_SLOTS, MAX_DEPTH = 100_000, 64
-OWN_WRAPPERS = "_graphtrack_methods"  # the attribute in which an instance keeps the wrappers of its methods
 
 _FIELDS = children.CALLABLE_FIELDS | {types.CellType: ("cell_contents",), property: ("fget",)}
-_CONTAINERS = ((np.ndarray, Kind.ARRAY), (dict, Kind.DICT), (SEQUENCES, Kind.SEQUENCE), ((set, bytearray), Kind.SET))
+_SETS = (set, frozenset, bytearray)
+_CONTAINERS = ((np.ndarray, Kind.ARRAY), (dict, Kind.DICT), (SEQUENCES, Kind.SEQUENCE), (_SETS, Kind.SET))
 _OPAQUE = (logging.Logger, logging.Handler, torch.Generator, torch.Stream, torch.Event)
 _CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
 _FIXED = {"__annotations__", "__dataclass_fields__"}  # written once, when a class is made
@@ -55,12 +60,6 @@ def take_snapshot(
             return snapshot
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_library_module(name: str) -> bool:
-    module = sys.modules.get(name)
-    return module is not None and name != "__main__" and is_library(getattr(module, "__file__", None) or "<frozen>")
-
-
 class _SlotWalk:
     def __init__(self, subject: Subject, names: Names, loose: set[str]) -> None:
         self.subject, self.names, self.loose = subject, names, loose
@@ -71,6 +70,9 @@ class _SlotWalk:
         self.seen: dict[int, Slot] = {}
         self.rooted: dict[int, Slot] = {}
         self.classes: set[int] = set()  # those whose bases have been looked at
+        self.entered: set[int] = set()  # the code of the functions whose cells have slots
+        self.scripts: set[int] = set()  # TorchScript's objects, by their hash
+        self.keyed: collections.deque[Slot] = collections.deque()  # sets and dicts whose members are still to come
         self.paths: set[str] = set()
         self.pending: collections.deque[Callable[[], None]] = collections.deque()
         self.snapshot = Snapshot(
@@ -88,9 +90,26 @@ class _SlotWalk:
                 self.add(root, "item", key, value, name, keys.get(name), argument=None if is_self else name)
         if subject.has_state:
             self.add_state()
-        while self.pending:
-            self.pending.popleft()()
+        self.drain()
+        if subject.has_state and not self.names.traced:
+            self.add_stray_closures()
+            self.drain()
         return snapshot
+
+    def drain(self) -> None:
+        while self.pending or self.keyed:  # members come last, since most of them have a better name elsewhere
+            self.pending.popleft()() if self.pending else self.add_members(self.keyed.popleft())
+
+    def add_stray_closures(self) -> None:
+        """Functions that have run though no slot leads to them: one that was registered as an op's kernel, say."""
+        names = self.names
+        for key in [key for key in list(names.closures) if key not in self.entered and key not in names.nested]:
+            if (found := names.closures[key]) is None:
+                holders = gc.get_referrers(code := names.codes[key])
+                functions = (each for each in holders if type(each) is types.FunctionType and each.__code__ is code)
+                found = names.closures[key] = [*map(weakref.ref, functions)]
+            for function in filter(None, (reference() for reference in found)):
+                self.region(function, function.__name__)
 
     def argument_keys(self) -> dict[str, Keys]:
         """How the function uses each argument, where it is certain that no other code gets the arguments first."""
@@ -113,7 +132,11 @@ class _SlotWalk:
             function = function.__func__
         self.region(function, "self" if isinstance(function, torch.nn.Module) else self.subject.name)
         for namespace, read in list(self.names.globals.values()):
-            self.namespace(namespace, frozenset(read))
+            if libraries.is_library_namespace(namespace):
+                self.library_namespace(namespace, read)
+            else:
+                self.namespace(namespace, frozenset(read))
+                self.library_namespace(vars(builtins), read - namespace.keys(), is_whole=True)
         for root in self.subject.roots:
             if isinstance(root, type):
                 self.region(root, root.__name__)
@@ -137,18 +160,56 @@ class _SlotWalk:
         if id(value) in self.rooted or id(value) in self.classes or not self.subject.has_state:
             return
         if isinstance(value, types.ModuleType):
-            if not is_library(vars(value).get("__file__") or "<frozen>") or value.__name__ == "__main__":
+            if libraries.is_library_namespace(vars(value)):
+                self.library_namespace(vars(value), self.names.own)
+            else:
                 self.namespace(vars(value), self.attributes)
         elif isinstance(value, type):
-            self.classes.add(id(value))
-            for cls in value.__mro__:
-                if id(cls) not in self.rooted and not _is_library_module(str(cls.__module__)):
-                    self.pending.append(functools.partial(self.expand_class, self.root(cls, cls.__name__, Kind.OBJECT)))
+            self.add_class(value)
         elif isinstance(value, types.FunctionType):
             if self.has_run(value):
                 self.pending.append(functools.partial(self.expand_function, self.root(value, path, Kind.OBJECT)))
+            elif self.has_tags(value) and not is_library(value.__code__.co_filename):
+                self.pending.append(functools.partial(self.add_instance_dict, self.root(value, path, Kind.OBJECT)))
         elif self.has_inside(value) and _can_weakref(value):
             self.pending.append(functools.partial(self.expand, self.root(value, path, Kind.OBJECT), None))
+
+    def add_class(self, value: type) -> None:
+        self.classes.add(id(value))
+        names = self.names
+        for cls in (*value.__mro__, *type(value).__mro__):  # a metaclass has a say in `cls()` and `cls.name`
+            if id(cls) in self.rooted:
+                continue
+            if not libraries.is_library_module(str(cls.__module__)):
+                self.pending.append(functools.partial(self.expand_class, self.root(cls, cls.__name__, Kind.OBJECT)))
+            elif keys := libraries.guarded_members(cls, names.codes, names.loaded, names.own):
+                slot = self.root(cls, cls.__name__, Kind.OBJECT)
+                inner = self.place(slot, "namespace", None, children.class_namespace(cls), f"vars({slot.path})")
+                inner.kind, inner.keys = Kind.DICT, keys
+                self.pending.append(functools.partial(self.add_library_entries, inner, slot.path))
+
+    def library_namespace(self, namespace: dict[str, Any], read: set[str], *, is_whole: bool = False) -> None:
+        """With `is_whole`, whatever the library did not put there itself is guarded."""
+        keys = libraries.foreign_entries(namespace, read) if is_whole else libraries.guarded_entries(namespace, read)
+        keys |= {"current_thread"} & read if namespace is vars(threading) else set()
+        if keys and (slot := self.root_namespace(namespace, keys)):
+            self.pending.append(functools.partial(self.add_library_entries, slot, slot.path))
+
+    def add_library_entries(self, slot: Slot, owner: str) -> None:
+        for name in sorted(slot.value.keys() & (slot.keys or ())):
+            value, path = slot.value.get(name), f"{owner}.{name}"
+            if ("item", name) in slot.children:
+                continue
+            if libraries.is_library_callable(value) and value is not threading.current_thread:
+                self.place(slot, "item", name, value, path).kind = Kind.IDENTITY
+            else:
+                self.add(slot, "item", name, value, path)
+
+    def has_tags(self, function: types.FunctionType) -> bool:
+        """Whether the call may use attributes that were set on `function`, or may be."""
+        if types.FunctionType in self.names.tagged and not is_library(function.__code__.co_filename):
+            return True
+        return not self.attributes.isdisjoint(vars(function))
 
     def has_run(self, function: types.FunctionType) -> bool:
         if self.names.traced and not is_library(function.__code__.co_filename):
@@ -163,16 +224,21 @@ class _SlotWalk:
             if isinstance(inner, types.CodeType):
                 self.assume_traced(inner, namespace)
 
-    def namespace(self, namespace: dict[str, Any], read: frozenset[str]) -> None:
+    def namespace(self, namespace: dict[str, Any], read: frozenset[str], path: str | None = None) -> None:
+        if slot := self.root_namespace(namespace, read, path):
+            self.pending.append(functools.partial(self.add_attributes, slot, slot.path, is_global=path is None))
+
+    def root_namespace(self, namespace: dict[str, Any], read: frozenset[str], path: str | None = None) -> Slot | None:
+        """Its slot, if that lacked some of the names in `read`."""
         slot = self.rooted.get(id(namespace))
         if slot is None:
             own = namespace is getattr(inspect.unwrap(self.subject.function), "__globals__", None)
-            slot = self.root(namespace, "" if own else str(namespace.get("__name__", "globals")), Kind.DICT)
+            slot = self.root(namespace, "" if own else path or str(namespace.get("__name__", "globals")), Kind.DICT)
             slot.keys = frozenset()
-        assert slot.keys is not None
-        if not read <= slot.keys:
-            slot.keys |= read
-            self.pending.append(functools.partial(self.add_attributes, slot, slot.path, is_global=True))
+        if slot.keys is None or read <= slot.keys:
+            return None
+        slot.keys |= read
+        return slot
 
     def expand_class(self, slot: Slot) -> None:
         namespace = self.place(slot, "namespace", None, children.class_namespace(slot.value), f"vars({slot.path})")
@@ -189,11 +255,12 @@ class _SlotWalk:
 
     def expand_function(self, slot: Slot) -> None:
         function = slot.value
+        self.entered.add(id(function.__code__))
         self.add(slot, "attr", "__code__", function.__code__, f"{slot.path}.__code__")
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self.add(slot, "attr", name, getattr(function, name), f"{slot.path}.{name}")
-        if vars(function).keys() & self.attributes:
+        if self.has_tags(function):
             self.add_instance_dict(slot)
         if function.__closure__:
             closure = self.place(slot, "attr", "__closure__", function.__closure__, f"{slot.path}.__closure__")
@@ -214,6 +281,7 @@ class _SlotWalk:
             unique = f"{path}#{(copies := copies + 1)}"
         self.paths.add(unique)
         slot = parent.children[step, key] = Slot(unique, value, parent, step, key, parent.argument, parent.depth + 1)
+        slot.is_fixed = parent.is_fixed or step == "member" or step == "view"
         self.snapshot.slots.append(slot)
         return slot
 
@@ -232,7 +300,8 @@ class _SlotWalk:
                 f"it can reach more than {MAX_SLOTS:,} values, `{path}` among them", "Pass in only what it needs."
             )
         elif not (is_dict := type(value) in PLAIN_DICTS) and is_value(value):
-            return
+            if read and type(value) not in children.ATOMS:
+                self.look_behind(value, slot.path)
         elif not read:
             slot.kind = Kind.UNREAD
         elif (first := self.seen.get(id(value))) is not None:
@@ -245,14 +314,83 @@ class _SlotWalk:
             slot.kind = self.kind_of(slot)
             if slot.kind is Kind.IDENTITY:
                 self.region(value, slot.path)
+                self.add_native_fields(slot)
             elif slot.depth > MAX_DEPTH:
                 self.refuse(f"`{path[:60]}` is nested more than {MAX_DEPTH} deep", "Pass a flatter structure.")
             else:
                 self.seen[id(value)] = slot
                 self.expand(slot, keys, fresh=True)
 
-    def refuse(self, cause: str, remedy: str) -> None:
-        path = self.snapshot.slots[-1].path
+    def look_behind(self, value: Any, path: str) -> None:
+        """A value may be of the program's own class, and an enum's member has attributes."""
+        cls = type(value)
+        if issubclass(cls, tuple | frozenset):
+            for at, item in enumerate(value):
+                if type(item) not in children.ATOMS:
+                    self.look_behind(item, f"{path}[{at}]")
+        if self.subject.has_state and not libraries.is_library_module(str(cls.__module__)):
+            self.region(cls, cls.__name__)
+            if isinstance(value, enum.Enum):
+                self.namespace(vars(value), self.attributes, f"{cls.__name__}.{value._name_}")
+
+    def add_members(self, slot: Slot) -> None:
+        for at, member in enumerate(members_of(slot.value)):
+            if id(member) not in self.seen and id(member) not in self.rooted:
+                self.add(slot, "member", at, member, f"list({slot.path})[{at}]")
+
+    def add_native_fields(self, slot: Slot) -> None:
+        value, names = slot.value, self.names
+        if isinstance(value, _NOT_NATIVE):
+            return
+        if torchscript.has_script_object(value) and not (slot.parent and slot.parent.key == "__dict__"):
+            self.add_script(slot, torchscript.script_object, slot.path)
+        for name in natives.fields(natives.native_bases(type(value)), names.own):
+            read, path = natives.NativeField(name, name in names.assigned), f"{slot.path}.{name}"
+            if is_value(found := read(value)) or found is read(value):
+                self.add(slot, "read", read, found, path)
+            elif type(found) in (list, tuple, dict):
+                self.add(slot, "view", read, found, path)
+            elif self.is_used(slot):
+                self.refuse(f"it uses `{path}`, which C code makes anew each time", _PASS_IT_IN, path)
+
+    def add_script(self, owner: Slot, read: Callable[[Any], Any], path: str) -> None:
+        if hash(found := read(owner.value)) in self.scripts:
+            return
+        self.scripts.add(hash(found))
+        slot = self.place(owner, "view", read, found, f"vars({path})")
+        slot.kind = Kind.OBJECT
+        attributes, submodules = torchscript.script_fields(found)
+        for field in attributes:
+            if is_value(value := field(found)) or isinstance(value, torch.Tensor):
+                self.add(slot, "read", field, value, f"{path}.{field.name}")
+            elif type(value) in (list, tuple, dict):
+                self.add(slot, "view", field, value, f"{path}.{field.name}")
+        for field in submodules:
+            self.add_script(slot, field, f"{path}.{field.name}")
+
+    def add_cached(self, slot: Slot) -> None:
+        """An `lru_cache` that takes arguments. What it holds is known by identity."""
+        entries = memoized.cache_entries(slot.value)
+        self.add(slot, "read", memoized.StillCached(entries), True, f"{slot.path}.cache_info()")
+        results = [result for _, result in entries]
+        for result in results:
+            if type(result) is tuple:
+                results += result
+            elif issubclass(type(result), (dict, list, set, np.ndarray)):  # these have no region of their own
+                self.expand(self.root({"...": result}, f"{slot.path}()", Kind.DICT), None)
+            elif not (is_value(result) or issubclass(type(result), torch.Tensor)):
+                self.region(result, f"{slot.path}(...)")
+
+    def is_used(self, slot: Slot) -> bool:
+        """`x.data` somewhere in the call says nothing about an iterator in `loader.data`."""
+        owner = slot.parent and slot.parent.parent
+        if not hasattr(torch.Tensor, name := str(slot.key)) or "next" in self.names.own or owner is None:
+            return True
+        ways = ("", "self", owner.path.rpartition(".")[2].partition("#")[0])
+        return any((way, name) in self.names.owners for way in ways)
+
+    def refuse(self, cause: str, remedy: str, path: str = "") -> None:
+        path = path or self.snapshot.slots[-1].path
         self.snapshot.obstacle = self.snapshot.obstacle or Obstacle(cause, remedy, path=path)
 
     def kind_of(self, slot: Slot) -> Kind:
@@ -273,19 +411,26 @@ class _SlotWalk:
             if issubclass(cls, bases):
                 return kind
         if issubclass(cls, _CONSUMED):
-            # `x.data` somewhere in the call says nothing about an iterator in `self.data`.
-            if "next" in self.names.own or not hasattr(torch.Tensor, str(slot.key)):
-                self.refuse(f"it uses up `{slot.path}`, a {cls.__name__}", "Use it outside, and pass the value in.")
+            if self.is_used(slot):
+                self.refuse(f"it uses up `{slot.path}`, a {cls.__name__}", _PASS_IT_IN)
             return Kind.IDENTITY
-        if cls is operator.attrgetter:
+        if cls is operator.attrgetter or cls is operator.methodcaller:
             self.names.reflected.add(object)
         if (
             cls in _FIELDS
             or children.reader_of(value)
             or issubclass(cls, threading.local)
-            or _is_container_method(value)
+            or natives.is_bound_to_state(value)
         ):
             return Kind.OBJECT
+        if not issubclass(cls, _NOT_NATIVE) and (bases := natives.native_bases(cls)):
+            if (nbytes := natives.buffer_nbytes(value)) is not None and nbytes <= natives.MAX_VALUE_NBYTES:
+                return Kind.OBJECT
+            if (nbytes is not None or natives.is_opaque(value, bases)) and self.is_used(slot):
+                self.refuse(f"it uses `{slot.path}`, a {cls.__name__}, whose state cannot be seen", _PASS_IT_IN)
+            holder = slot.parent.parent if slot.parent and slot.parent.step == "namespace" else None
+            if holder is not None and not libraries.is_library_module(str(cls.__module__)):
+                self.names.reflected.add(holder.value)  # an extension's helper, which can read any instance whole
         if not self.has_inside(value) or issubclass(cls, (type, types.ModuleType, Transparent)):
             return Kind.IDENTITY
         by_content = slot.path in self.loose or (slot.argument is not None and not issubclass(cls, _STATEFUL))
@@ -294,7 +439,7 @@ class _SlotWalk:
     def has_inside(self, value: object) -> bool:
         cls = type(value)
         if issubclass(cls, _OPAQUE) or str(cls.__module__).startswith(nn_modules.OPAQUE_PACKAGES):
-            return issubclass(cls, Transparent | torch.nn.Module)
+            return issubclass(cls, Transparent | torch.nn.Module | threading.Thread)
         return cls in _FIELDS or isinstance(attribute(value, "__dict__"), dict) or any(children.members(cls))
 
     def expand(self, slot: Slot, keys: Keys, *, fresh: bool = False) -> None:
@@ -310,6 +455,9 @@ class _SlotWalk:
             )
             for at, item in enumerate(() if slot.append_only else children.items(value)):
                 self.add(slot, "item", at, item, f"{slot.path}[{at}]")
+        elif slot.kind is Kind.SET:
+            if not isinstance(value, bytearray) and not children.ATOMS.issuperset(map(type, value)):
+                self.keyed.append(slot)
         elif slot.kind is Kind.TENSOR and (self.grads or self.names.takes_gradients):
             if value.requires_grad or cls is torch.nn.Parameter:  # the call may unfreeze it for a while
                 is_hookable = self.names.takes_gradients or (self.names.runs_backward and value.is_leaf)
@@ -318,27 +466,38 @@ class _SlotWalk:
         elif (reader := children.reader_of(value)) is not None:
             self.add(slot, "read", reader, reader(value), f"{slot.path}()")
             return
-        elif _is_container_method(value):
+        elif natives.is_bound_to_state(value):
             self.add(slot, "attr", "__name__", value.__name__, f"{slot.path}.__name__")
             appends = frozenset([APPEND]) if value.__name__ == "append" else None
             self.add(slot, "attr", "__self__", value.__self__, f"{slot.path}.__self__", appends)
             return
-        elif isinstance(value, torch.jit.ScriptModule):
-            self.add(slot, "read", _TRAINING, value.training, f"{slot.path}.training")
+        elif torchscript.has_script_object(value):
+            self.add_script(slot, torchscript.script_object, slot.path)
+        elif memoized.cached_function(value) is not None:
+            self.add_cached(slot)
         elif cls is types.FunctionType:
             self.has_run(value)
             self.expand_function(slot)
             return
         elif isinstance(value, Transparent):
             self.add(slot, "attr", "__wrapped__", value.__wrapped__, f"{slot.path}.__wrapped__")
+            self.add_instance_dict(slot)
             return
+        elif slot.kind is Kind.OBJECT and not issubclass(cls, _NOT_NATIVE) and natives.native_bases(cls):
+            if natives.buffer_nbytes(value) is None:
+                self.add_native_fields(slot)
+            else:
+                read = natives.NativeBytes(self.names.stores_items or not self.names.stored.isdisjoint(dir(cls)))
+                self.add(slot, "read", read, read(value), f"bytes({slot.path})")
+                return
         for name in (*_FIELDS.get(cls, ()), *children.members(cls)):
             if cls in _FIELDS or name in self.names.mentioned or self.names.reflected & {cls, object}:
                 self.add(slot, "attr", name, attribute(value, name), f"{slot.path}.{name}")
         attributes = attribute(value, "__dict__")
         if isinstance(attributes, dict) and attributes is not value:
             # Libraries tag every parameter, and each tensor's dict would have to be checked on every call.
-            is_named = self.subject.has_state and not self.attributes.isdisjoint(attributes)
+            is_named = cls in self.names.tagged or not self.attributes.isdisjoint(attributes)
+            is_named = is_named and self.subject.has_state
             if slot.kind is Kind.OBJECT or (is_named if slot.kind is Kind.TENSOR else attributes):
                 self.add_instance_dict(slot)
         self.region(cls, cls.__name__)
@@ -347,6 +506,8 @@ class _SlotWalk:
         slot.keys = None if keys is None or not (fresh or slot.keys is not None) else keys | (slot.keys or frozenset())
         items = dict.items(slot.value) if type(slot.value) is not collections.OrderedDict else slot.value.items()
         by_position = slot.keys is None and not all(map(is_value, slot.value))
+        if by_position:
+            self.keyed.append(slot)
         # Entries of a module's own dicts are attributes to the user.
         owner = slot.path.rpartition(".")[0] if slot.key in MODULE_TABLES else None
         for at, (key, item) in enumerate(list(items)):
@@ -368,12 +529,14 @@ class _SlotWalk:
         traced = self.names.traced and any(map(nn_modules.is_builtin_layer, bases))
         whole = traced or any(cls in self.names.reflected for cls in bases)
         slot.keys = None if whole else self.attributes
+        if Transparent in bases:
+            slot.keys = self.attributes - Transparent.OWN_FIELDS - {"__wrapped__"}
         self.add_attributes(slot, owner.path)
 
     def add_attributes(self, slot: Slot, owner: str, *, is_global: bool = False) -> None:
         names = self.names
         for name, value in list(slot.value.items()):
-            if not (slot.keys is None or name in slot.keys or name in names.stored) or name == OWN_WRAPPERS:
+            if not (slot.keys is None or name in slot.keys or name in names.stored):
                 continue
             path = f"{owner}.{name}" if owner else name
             if slot.keys is None:
@@ -386,13 +549,10 @@ class _SlotWalk:
                 self.add(slot, "item", name, value, path, read=False)
 
 
-_TRAINING = operator.attrgetter("training")
+_PASS_IT_IN = "Use it outside, and pass the value in."
+_NOT_NATIVE = (torch.nn.Module, torch.Tensor, type, types.ModuleType, types.FunctionType, Transparent, *_CONSUMED)
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 _TRACED_METHODS = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "backward"}
-
-
-def _is_container_method(value: Any) -> bool:
-    return type(value) is types.BuiltinMethodType and isinstance(value.__self__, (dict, set, *SEQUENCES))
 
 
 def _can_weakref(value: object) -> bool:
