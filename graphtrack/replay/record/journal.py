@@ -171,7 +171,7 @@ class Journal:
         """Undo it all. Returns the stores, the tensors whose version rose, and any change that cannot be replayed."""
         stores = list(self._stores(names))
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
-        obstacles = [*self._undo_the_rest(), *self._undo_tags(mentioned)]
+        obstacles = [*self._undo_the_rest(), *self._undo_tags(names.mentioned)]
         for store in stores:
             if isinstance(store.key, slice) and store.container.append_only:
                 put_items(store.container.value, self._before[store.container])

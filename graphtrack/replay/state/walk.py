@@ -410,7 +410,7 @@ class _SlotWalk:
         for bases, kind in _CONTAINERS:
             if issubclass(cls, bases):
                 return kind
-        if issubclass(cls, _CONSUMED):
+        if issubclass(cls, _CONSUMED) and cls not in weakref.ProxyTypes:
             if self.is_used(slot):
                 self.refuse(f"it uses up `{slot.path}`, a {cls.__name__}", _PASS_IT_IN)
             return Kind.IDENTITY

@@ -1,0 +1,473 @@
+"""State that no plain chain of attributes leads to, or that an object keeps in C: it is guarded, or it is refused."""
+
+import array
+import builtins
+import collections
+import contextvars
+import copy
+import ctypes
+import dataclasses
+import decimal
+import enum
+import functools
+import gc
+import importlib
+import io
+import itertools
+import multiprocessing
+import re
+import sys
+import threading
+import types
+import warnings
+import weakref
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+
+import graphtrack
+
+SCALE_A = 1
+CHANGES = {}
+
+
+class Box:
+    def __init__(self, scale=1):
+        self.scale = scale
+
+
+def change(case):
+    """A case gives a function of a tensor, and something that changes its result."""
+    return CHANGES.setdefault(case.__name__, case)
+
+
+def setter(owner, name="scale", value=2):
+    return lambda: setattr(owner, name, value)
+
+
+def a_module(patch):
+    patch.setitem(sys.modules, "made_by_hand", module := types.ModuleType("made_by_hand"))
+    module.scale = 1
+    return module
+
+
+@change
+def a_metaclass(patch, device):
+    class Single(type):
+        made = {}  # noqa: RUF012
+
+        def __call__(cls):
+            return cls.made.get("it") or cls.made.setdefault("it", super().__call__())
+
+    class Settings(Box, metaclass=Single):
+        pass
+
+    return lambda x: x * Settings().scale, setter(Settings())
+
+
+@change
+def an_item_of_a_set(patch, device):
+    boxes = {box := Box()}
+    return lambda x: x * sum(each.scale for each in boxes), setter(box)
+
+
+@change
+def an_item_of_a_frozen_set(patch, device):
+    boxes = frozenset([box := Box()])
+    return lambda x: x * sum(each.scale for each in boxes), setter(box)
+
+
+@change
+def a_key_of_a_dict(patch, device):
+    weights = {(key := torch.ones(8, device=device)): 3}
+    kept = key.data
+    return lambda x: sum(x * each * n for each, n in weights.items()), lambda: setattr(key, "data", kept + 1)
+
+
+@change
+def the_order_of_an_ordered_dict(patch, device):
+    steps = collections.OrderedDict(a=1, b=2, c=3, d=4)
+    return lambda x: x * [*steps.values()][1], lambda: [steps.move_to_end(key) for key in "bd"]
+
+
+@change
+def a_view_of_a_dict(patch, device):
+    values = (table := {"a": 1}).values()
+    return lambda x: x * sum(values), lambda: table.update(a=2)
+
+
+@change
+def a_weak_proxy(patch, device):
+    proxy = weakref.proxy(box := Box())
+    return lambda x: x * proxy.scale, setter(box)
+
+
+@change
+def a_bound_method_of_a_context_variable(patch, device):
+    get = (variable := contextvars.ContextVar("scale", default=1)).get
+    return lambda x: x * get(), lambda: variable.set(2)
+
+
+@change
+def an_attribute_of_the_thread(patch, device):
+    patch.setattr(threading.current_thread(), "scale", 1, raising=False)
+    return lambda x: x * threading.current_thread().scale, setter(threading.current_thread())
+
+
+@change
+def a_c_array(patch, device):
+    numbers = array.array("f", [1])
+    return lambda x: x * numbers[0], lambda: numbers.__setitem__(0, 2)
+
+
+@change
+def a_c_structure(patch, device):
+    class Settings(ctypes.Structure):
+        _fields_ = (("scale", ctypes.c_int),)
+
+    settings = Settings(1)
+    return lambda x: x * settings.scale, setter(settings)
+
+
+@change
+def a_field_of_a_c_object(patch, device):
+    context = decimal.Context(prec=1)
+    return lambda x: x * context.prec, setter(context, "prec")
+
+
+@change
+def an_attribute_of_an_enum(patch, device):
+    class Mode(enum.IntEnum):
+        FAST = 1
+
+    modes, Mode.FAST.scale = (Mode.FAST,), 1
+    return lambda x: x * modes[0].scale, setter(Mode.FAST)
+
+
+@change
+def an_attribute_of_a_function_that_is_not_called(patch, device):
+    def holder():
+        pass
+
+    return lambda x: x * getattr(holder, "scale", 1), setter(holder)
+
+
+@change
+def an_attribute_first_set_on_a_tensor(patch, device):
+    weight = torch.ones(8, device=device)
+    return lambda x: x * weight * getattr(weight, "scale", 1), setter(weight)
+
+
+@change
+def a_global_by_its_name(patch, device):
+    name = "SCALE_A"
+    return lambda x: x * globals()[name], lambda: patch.setitem(globals(), name, 2)
+
+
+@change
+def a_global_by_a_computed_name(patch, device):
+    namespace = {"scale_a": 1, "letter": "a"}
+    return eval("lambda x: x * globals()[f'scale_{letter}']", namespace), lambda: namespace.update(scale_a=2)
+
+
+@change
+def a_new_built_in(patch, device):
+    patch.setattr(builtins, "EVERYWHERE", 1, raising=False)
+    return lambda x: x * EVERYWHERE, setter(builtins, "EVERYWHERE")  # noqa: F821
+
+
+@change
+def a_module_with_no_file(patch, device):
+    module = a_module(patch)
+    return lambda x: x * module.scale, setter(module)
+
+
+@change
+def a_computed_attribute_of_a_module(patch, device):
+    module, end = a_module(patch), "ale"
+    return lambda x: x * getattr(module, f"sc{end}"), setter(module)
+
+
+@change
+def a_module_found_by_its_name(patch, device):
+    return lambda x: x * sys.modules["made_by_hand"].scale, setter(a_module(patch))
+
+
+@change
+def namespaces_that_are_compared(patch, device):
+    one, other = types.SimpleNamespace(unnamed=1), types.SimpleNamespace(unnamed=1)
+    return lambda x: x * (2 if one == other else 3), setter(other, "unnamed")
+
+
+@change
+def an_object_behind_an_lru_cache(patch, device):
+    load = functools.lru_cache(lambda name: Box())
+    return lambda x: x * load("a").scale, setter(load("a"))
+
+
+@change
+def a_dict_behind_an_unbounded_cache(patch, device):
+    load = functools.cache(lambda name: {"scale": 1})
+    return lambda x: x * load("a")["scale"], lambda: load("a").update(scale=2)
+
+
+@change
+def a_cache_that_is_cleared(patch, device):
+    scales = iter([1, 2])
+    load = functools.lru_cache(lambda name, source=[scales.__next__]: source[0]())
+    load("a")
+    return lambda x: x * load("a"), lambda: (load.cache_clear(), load("a"))
+
+
+@change
+def the_closure_of_an_op(patch, device):
+    box, library = Box(), torch.library.Library("hidden_state", "FRAGMENT")
+    library.define(f"{(name := f'scaled{next(_SERIALS)}')}(Tensor x) -> Tensor")
+    library.impl(name, lambda x: x * box.scale, "CompositeImplicitAutograd")
+    op = getattr(torch.ops.hidden_state, name)
+    return lambda x: op(x), lambda: library and setattr(box, "scale", 2)
+
+
+@change
+def a_patched_function_of_torch(patch, device):
+    layer = nn.ReLU()
+    return lambda x: layer(x), lambda: patch.setattr(F, "relu", lambda x, inplace: x.neg())
+
+
+@change
+def a_patched_layer_of_torch(patch, device):
+    layer = nn.ReLU()
+    return lambda x: layer(x), lambda: patch.setattr(nn.ReLU, "forward", lambda self, x: x.neg())
+
+
+@change
+def a_recompiled_fx_module(patch, device):
+    traced = torch.fx.symbolic_trace(lambda x: torch.relu(x))
+
+    def edit():
+        next(node for node in traced.graph.nodes if node.target is torch.relu).target = torch.sigmoid
+        traced.recompile()
+
+    return lambda x: traced(x), edit
+
+
+@change
+def a_parameter_of_a_script_module(patch, device):
+    module = traced_net(device)
+    weight = dict(module.named_parameters())["0.weight"]
+    kept = weight.data
+    return lambda x: module(x), lambda: setattr(weight, "data", kept + 1)
+
+
+_SERIALS = itertools.count()
+
+
+def traced_net(device):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch cannot make a script module")
+    with warnings.catch_warnings(action="ignore"):
+        net = nn.Sequential(nn.Linear(8, 2)).to(device).requires_grad_(False)
+        return torch.jit.trace(net, torch.ones(8, device=device))
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_replay_follows_a_change_to(bench, name):
+    def program(wrap):
+        with pytest.MonkeyPatch.context() as patch:
+            function, alter = CHANGES[name](patch, bench.device)
+            step, x = wrap(function), bench.vector(1)
+            before = [step(x) for _ in range(5)]
+            alter()
+            after = [step(x) for _ in range(3)]
+        assert not torch.equal(before[-1], after[0])
+        return before, after
+
+    bench.same(program, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+@pytest.mark.parametrize("kind", ["event", "import", "extension"])
+def test_state_that_a_library_reads_for_the_call_is_not_baked_in(bench, monkeypatch, kind):
+    def program(wrap):
+        if kind == "event":
+            event = multiprocessing.Event()
+            function, alter = lambda x: x * (2 if event.is_set() else 1), event.set
+        elif kind == "import":
+            function, alter = lambda x: x * importlib.import_module("made_by_hand").scale, setter(a_module(monkeypatch))
+        else:
+
+            class Settings(pytest.importorskip("pydantic").BaseModel):
+                alpha: float = 1
+
+            settings = Settings()
+            function, alter = lambda x: torch.add(x, x, **settings.model_dump()), setter(settings, "alpha")
+        step = wrap(function)
+        return [(at == 4 and alter(), step(bench.vector()))[1] for at in range(7)]
+
+    bench.same(program, graphed=False)
+
+
+def test_a_cached_parametrization_is_not_computed_again(bench):
+    def program(wrap):
+        net, x = bench.net().requires_grad_(False), bench.vector()
+        parametrize.register_parametrization(net[0], "weight", nn.Tanh())
+        step = wrap(net)
+        results = [step(x) for _ in range(4)]
+        with parametrize.cached():
+            results += [step(x) for _ in range(3)]
+            net[0].parametrizations.weight.original.add_(1)
+            results.append(step(x))
+        return results, step(x)
+
+    bench.same(program, graphed=False, strict=True)
+
+
+def test_a_script_module_can_be_wrapped(bench):
+    def program(wrap):
+        net = wrap(traced_net(bench.device))
+        return [(net(bench.vector(at)), net.forward(bench.vector(at))) for at in range(4)]
+
+    bench.same(program, strict=True)
+
+
+def test_what_a_call_sets_on_its_wrapper_or_on_a_tensor_is_set_by_a_replay(bench):
+    def program(wrap):
+        @wrap
+        def step(x):
+            step.total = step.total + x
+            x.was_seen = True
+
+        step.total, inputs = bench.vector(), [bench.vector(at) for at in range(8)]
+        for x in inputs:
+            step(x)
+        return step.total, [hasattr(x, "was_seen") for x in inputs]
+
+    bench.same(program, strict=True)
+
+
+def test_a_shallow_copy_has_the_fields_of_its_own_original(bench):
+    Batch = dataclasses.make_dataclass("Batch", ["features", "targets"])
+
+    def double(batch):
+        doubled = copy.copy(batch)
+        doubled.features = batch.features * 2
+        return doubled
+
+    def program(wrap):
+        step, batches = wrap(double), [Batch(bench.vector(), bench.vector(at)) for at in range(6)]
+        return [step(batch).targets for batch in batches]
+
+    bench.same(program, strict=True)
+
+
+def test_a_method_leaves_no_attribute_on_its_instance_and_does_not_keep_it_alive(bench):
+    class Scaler(Box):
+        @graphtrack.capture(strict=True)
+        def apply(self, x):
+            return x * sum(each.scale for each in self.peers)
+
+    scaler = Scaler(2)
+    scaler.peers = {scaler}
+    for _ in range(4):
+        torch.testing.assert_close(scaler.apply(bench.vector()), bench.vector() * 2)
+    assert scaler.apply.stats.replays == 3
+    assert vars(scaler).keys() == {"scale", "peers"}
+    references = weakref.ref(scaler), weakref.ref(scaler.apply.__func__)
+    del scaler
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_what_another_thread_stores_during_a_capture_is_neither_undone_nor_replayed(bench):
+    def program(wrap):
+        box, stop = Box(2), threading.Event()
+        box.size = 0
+
+        def load():
+            while not stop.wait(0.0002):
+                box.size += 1
+
+        @wrap
+        def step(x):
+            for _ in range(100):
+                x = x + 1
+            return x * box.scale / x.size(0)
+
+        (loader := threading.Thread(target=load)).start()
+        results = [step(bench.vector()) for _ in range(2)]
+        stop.set()
+        loader.join()
+        box.size = -1
+        return results, step(bench.vector()), box.size
+
+    bench.same(program, strict=True)
+
+
+def test_an_iterator_is_refused_under_any_name(bench):
+    def by_its_method(wrap):
+        advance = itertools.count().__next__
+        step = wrap(lambda x: x * advance())
+        return [step(bench.vector()) for _ in range(6)]
+
+    def by_a_name_that_tensors_have(wrap):
+        box = Box()
+        box.data = itertools.count()
+
+        @wrap
+        def step(x):
+            for number in box.data:
+                return x * number
+
+        return [step(bench.vector()) for _ in range(6)]
+
+    bench.same_eagerly(by_its_method, "uses up `advance.__self__`")
+    bench.same_eagerly(by_a_name_that_tensors_have, "uses up `box.data`")
+
+
+def test_c_state_that_cannot_be_read_is_refused(bench):
+    def program(wrap):
+        tree = ElementTree.Element("tree")
+        step = wrap(lambda x: x * len(tree))
+        return [(at == 4 and tree.append(ElementTree.Element("leaf")), step(bench.vector()))[1] for at in range(7)]
+
+    bench.same_eagerly(program, "`tree`, a Element, whose state cannot be seen")
+
+
+def test_a_write_to_a_c_array_happens_once_for_each_call(bench):
+    def program(wrap):
+        counts = array.array("i", [0])
+
+        @wrap
+        def step(x):
+            counts[0] += 1
+            return x * 2
+
+        return [step(bench.vector()) for _ in range(6)], counts[0]
+
+    with pytest.warns(graphtrack.GraphtrackWarning, match="counts"):
+        bench.same(program, graphed=False, split=False)
+
+
+def test_c_objects_that_cannot_change_or_are_not_used_leave_one_graph(bench):
+    def program(wrap):
+        box, pattern, half, lock = Box(), re.compile("a"), decimal.Decimal("0.5"), threading.Lock()
+        box.data, write, settings = iter(range(9)), io.StringIO().write, types.SimpleNamespace(scale=2, count=0)
+
+        @wrap
+        def step(x, verbose=False):
+            if verbose:
+                with lock:
+                    write(pattern.pattern)
+            return x.data * float(half) * box.scale * (settings.scale == x.ndim + 1)
+
+        results = []
+        for settings.count in range(8):
+            next(box.data)
+            results.append(step(bench.vector()))
+        return results
+
+    assert bench.same(program, strict=True).stats.captures == 1
