@@ -172,7 +172,7 @@ def _dict(slot: Slot, find: Lookups) -> Guard:
 
 
 def _set(slot: Slot, find: Lookups) -> Guard:
-    if all(map(is_value, slot.value)):
+    if all(is_value(item) or issubclass(type(item), type) for item in slot.value):
         return _typed("set", slot, find, slot.value.copy())
     return _typed("key ids", slot, find, [*map(id, slot.value)])  # holding its items would keep them alive
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.observe.sites import is_library
+from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state.slots import is_value
 
 _PACKAGES = {"torch", "numpy", "triton", "graphtrack", *sys.stdlib_module_names}
@@ -78,3 +78,11 @@ def foreign_entries(namespace: dict[str, Any], names: set[str]) -> frozenset[str
     """Those of `names` that the program has put among the built-ins."""
     found = ((name, namespace[name]) for name in names if name in namespace and not name.startswith("__"))
     return frozenset(name for name, value in found if getattr(value, "__module__", None) not in _BUILT_IN)
+
+
+def is_registered(member: object) -> bool:
+    """Whether a key or a set's item is an installed package's class. Registries of those are only looked up in."""
+    if not issubclass(type(member), type):
+        return False
+    module = str(getattr(member, "__module__", ""))
+    return is_library_module(module) or is_installed(str(getattr(sys.modules.get(module), "__file__", "")))

@@ -61,7 +61,8 @@ class Names:
             self.owners |= mentions.owners
             self.stores_items |= mentions.stores_items
             self.nested.update(id(inner) for inner in code.co_consts if type(inner) is CodeType)
-            if set(code.co_freevars) - {"__class__"} and not is_installed(code.co_filename):
+            is_written = not is_installed(code.co_filename) and not code.co_qualname.startswith("__create_fn__")
+            if set(code.co_freevars) - {"__class__"} and is_written:  # by the user, and not by `dataclasses`
                 self.closures[id(code)] = None
             self.own.update(code.co_names)
             if mentions.reflects_on_anything and not is_installed(code.co_filename):

@@ -31,7 +31,7 @@ from graphtrack.observe.children import ABSENT, SEQUENCES, attribute
 from graphtrack.observe.recorder import storage_of
 from graphtrack.observe.sites import is_library
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.state import libraries, memoized, natives
+from graphtrack.replay.state import hidden, libraries, memoized, natives
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
 from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value, members_of
@@ -43,7 +43,6 @@ _FIELDS = children.CALLABLE_FIELDS | {types.CellType: ("cell_contents",), proper
 _SETS = (set, frozenset, bytearray)
 _CONTAINERS = ((np.ndarray, Kind.ARRAY), (dict, Kind.DICT), (SEQUENCES, Kind.SEQUENCE), (_SETS, Kind.SET))
 _OPAQUE = (logging.Logger, logging.Handler, torch.Generator, torch.Stream, torch.Event)
-_CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
 _FIXED = {"__annotations__", "__dataclass_fields__"}  # written once, when a class is made
 
 
@@ -92,24 +91,13 @@ class _SlotWalk:
             self.add_state()
         self.drain()
         if subject.has_state and not self.names.traced:
-            self.add_stray_closures()
+            hidden.add_stray_closures(self)
             self.drain()
         return snapshot
 
     def drain(self) -> None:
         while self.pending or self.keyed:  # members come last, since most of them have a better name elsewhere
-            self.pending.popleft()() if self.pending else self.add_members(self.keyed.popleft())
-
-    def add_stray_closures(self) -> None:
-        """Functions that have run though no slot leads to them: one that was registered as an op's kernel, say."""
-        names = self.names
-        for key in [key for key in list(names.closures) if key not in self.entered and key not in names.nested]:
-            if (found := names.closures[key]) is None:
-                holders = gc.get_referrers(code := names.codes[key])
-                functions = (each for each in holders if type(each) is types.FunctionType and each.__code__ is code)
-                found = names.closures[key] = [*map(weakref.ref, functions)]
-            for function in filter(None, (reference() for reference in found)):
-                self.region(function, function.__name__)
+            self.pending.popleft()() if self.pending else hidden.add_members(self, self.keyed.popleft())
 
     def argument_keys(self) -> dict[str, Keys]:
         """How the function uses each argument, where it is certain that no other code gets the arguments first."""
@@ -186,24 +174,14 @@ class _SlotWalk:
                 slot = self.root(cls, cls.__name__, Kind.OBJECT)
                 inner = self.place(slot, "namespace", None, children.class_namespace(cls), f"vars({slot.path})")
                 inner.kind, inner.keys = Kind.DICT, keys
-                self.pending.append(functools.partial(self.add_library_entries, inner, slot.path))
+                self.pending.append(functools.partial(hidden.add_library_entries, self, inner, slot.path))
 
     def library_namespace(self, namespace: dict[str, Any], read: set[str], *, is_whole: bool = False) -> None:
         """With `is_whole`, whatever the library did not put there itself is guarded."""
         keys = libraries.foreign_entries(namespace, read) if is_whole else libraries.guarded_entries(namespace, read)
         keys |= {"current_thread"} & read if namespace is vars(threading) else set()
         if keys and (slot := self.root_namespace(namespace, keys)):
-            self.pending.append(functools.partial(self.add_library_entries, slot, slot.path))
-
-    def add_library_entries(self, slot: Slot, owner: str) -> None:
-        for name in sorted(slot.value.keys() & (slot.keys or ())):
-            value, path = slot.value.get(name), f"{owner}.{name}"
-            if ("item", name) in slot.children:
-                continue
-            if libraries.is_library_callable(value) and value is not threading.current_thread:
-                self.place(slot, "item", name, value, path).kind = Kind.IDENTITY
-            else:
-                self.add(slot, "item", name, value, path)
+            self.pending.append(functools.partial(hidden.add_library_entries, self, slot, slot.path))
 
     def has_tags(self, function: types.FunctionType) -> bool:
         """Whether the call may use attributes that were set on `function`, or may be."""
@@ -301,7 +279,7 @@ class _SlotWalk:
             )
         elif not (is_dict := type(value) in PLAIN_DICTS) and is_value(value):
             if read and type(value) not in children.ATOMS:
-                self.look_behind(value, slot.path)
+                hidden.look_behind(self, value, slot.path)
         elif not read:
             slot.kind = Kind.UNREAD
         elif (first := self.seen.get(id(value))) is not None:
@@ -314,80 +292,12 @@ class _SlotWalk:
             slot.kind = self.kind_of(slot)
             if slot.kind is Kind.IDENTITY:
                 self.region(value, slot.path)
-                self.add_native_fields(slot)
+                hidden.add_native_fields(self, slot)
             elif slot.depth > MAX_DEPTH:
                 self.refuse(f"`{path[:60]}` is nested more than {MAX_DEPTH} deep", "Pass a flatter structure.")
             else:
                 self.seen[id(value)] = slot
                 self.expand(slot, keys, fresh=True)
-
-    def look_behind(self, value: Any, path: str) -> None:
-        """A value may be of the program's own class, and an enum's member has attributes."""
-        cls = type(value)
-        if issubclass(cls, tuple | frozenset):
-            for at, item in enumerate(value):
-                if type(item) not in children.ATOMS:
-                    self.look_behind(item, f"{path}[{at}]")
-        if self.subject.has_state and not libraries.is_library_module(str(cls.__module__)):
-            self.region(cls, cls.__name__)
-            if isinstance(value, enum.Enum):
-                self.namespace(vars(value), self.attributes, f"{cls.__name__}.{value._name_}")
-
-    def add_members(self, slot: Slot) -> None:
-        for at, member in enumerate(members_of(slot.value)):
-            if id(member) not in self.seen and id(member) not in self.rooted:
-                self.add(slot, "member", at, member, f"list({slot.path})[{at}]")
-
-    def add_native_fields(self, slot: Slot) -> None:
-        value, names = slot.value, self.names
-        if isinstance(value, _NOT_NATIVE):
-            return
-        if torchscript.has_script_object(value) and not (slot.parent and slot.parent.key == "__dict__"):
-            self.add_script(slot, torchscript.script_object, slot.path)
-        for name in natives.fields(natives.native_bases(type(value)), names.own):
-            read, path = natives.NativeField(name, name in names.assigned), f"{slot.path}.{name}"
-            if is_value(found := read(value)) or found is read(value):
-                self.add(slot, "read", read, found, path)
-            elif type(found) in (list, tuple, dict):
-                self.add(slot, "view", read, found, path)
-            elif self.is_used(slot):
-                self.refuse(f"it uses `{path}`, which C code makes anew each time", _PASS_IT_IN, path)
-
-    def add_script(self, owner: Slot, read: Callable[[Any], Any], path: str) -> None:
-        if hash(found := read(owner.value)) in self.scripts:
-            return
-        self.scripts.add(hash(found))
-        slot = self.place(owner, "view", read, found, f"vars({path})")
-        slot.kind = Kind.OBJECT
-        attributes, submodules = torchscript.script_fields(found)
-        for field in attributes:
-            if is_value(value := field(found)) or isinstance(value, torch.Tensor):
-                self.add(slot, "read", field, value, f"{path}.{field.name}")
-            elif type(value) in (list, tuple, dict):
-                self.add(slot, "view", field, value, f"{path}.{field.name}")
-        for field in submodules:
-            self.add_script(slot, field, f"{path}.{field.name}")
-
-    def add_cached(self, slot: Slot) -> None:
-        """An `lru_cache` that takes arguments. What it holds is known by identity."""
-        entries = memoized.cache_entries(slot.value)
-        self.add(slot, "read", memoized.StillCached(entries), True, f"{slot.path}.cache_info()")
-        results = [result for _, result in entries]
-        for result in results:
-            if type(result) is tuple:
-                results += result
-            elif issubclass(type(result), (dict, list, set, np.ndarray)):  # these have no region of their own
-                self.expand(self.root({"...": result}, f"{slot.path}()", Kind.DICT), None)
-            elif not (is_value(result) or issubclass(type(result), torch.Tensor)):
-                self.region(result, f"{slot.path}(...)")
-
-    def is_used(self, slot: Slot) -> bool:
-        """`x.data` somewhere in the call says nothing about an iterator in `loader.data`."""
-        owner = slot.parent and slot.parent.parent
-        if not hasattr(torch.Tensor, name := str(slot.key)) or "next" in self.names.own or owner is None:
-            return True
-        ways = ("", "self", owner.path.rpartition(".")[2].partition("#")[0])
-        return any((way, name) in self.names.owners for way in ways)
 
     def refuse(self, cause: str, remedy: str, path: str = "") -> None:
         path = path or self.snapshot.slots[-1].path
@@ -410,9 +320,9 @@ class _SlotWalk:
         for bases, kind in _CONTAINERS:
             if issubclass(cls, bases):
                 return kind
-        if issubclass(cls, _CONSUMED) and cls not in weakref.ProxyTypes:
-            if self.is_used(slot):
-                self.refuse(f"it uses up `{slot.path}`, a {cls.__name__}", _PASS_IT_IN)
+        if issubclass(cls, hidden.CONSUMED) and cls not in weakref.ProxyTypes:
+            if hidden.is_used(self, slot):
+                self.refuse(f"it uses up `{slot.path}`, a {cls.__name__}", hidden.PASS_IT_IN)
             return Kind.IDENTITY
         if cls is operator.attrgetter or cls is operator.methodcaller:
             self.names.reflected.add(object)
@@ -423,11 +333,11 @@ class _SlotWalk:
             or natives.is_bound_to_state(value)
         ):
             return Kind.OBJECT
-        if not issubclass(cls, _NOT_NATIVE) and (bases := natives.native_bases(cls)):
+        if not issubclass(cls, hidden.NOT_NATIVE) and (bases := natives.native_bases(cls)):
             if (nbytes := natives.buffer_nbytes(value)) is not None and nbytes <= natives.MAX_VALUE_NBYTES:
                 return Kind.OBJECT
-            if (nbytes is not None or natives.is_opaque(value, bases)) and self.is_used(slot):
-                self.refuse(f"it uses `{slot.path}`, a {cls.__name__}, whose state cannot be seen", _PASS_IT_IN)
+            if (nbytes is not None or natives.is_opaque(value, bases)) and hidden.is_used(self, slot):
+                self.refuse(f"it uses `{slot.path}`, a {cls.__name__}, whose state cannot be seen", hidden.PASS_IT_IN)
             holder = slot.parent.parent if slot.parent and slot.parent.step == "namespace" else None
             if holder is not None and not libraries.is_library_module(str(cls.__module__)):
                 self.names.reflected.add(holder.value)  # an extension's helper, which can read any instance whole
@@ -472,9 +382,9 @@ class _SlotWalk:
             self.add(slot, "attr", "__self__", value.__self__, f"{slot.path}.__self__", appends)
             return
         elif torchscript.has_script_object(value):
-            self.add_script(slot, torchscript.script_object, slot.path)
+            hidden.add_script(self, slot, torchscript.script_object, slot.path)
         elif memoized.cached_function(value) is not None:
-            self.add_cached(slot)
+            hidden.add_cached(self, slot)
         elif cls is types.FunctionType:
             self.has_run(value)
             self.expand_function(slot)
@@ -483,9 +393,9 @@ class _SlotWalk:
             self.add(slot, "attr", "__wrapped__", value.__wrapped__, f"{slot.path}.__wrapped__")
             self.add_instance_dict(slot)
             return
-        elif slot.kind is Kind.OBJECT and not issubclass(cls, _NOT_NATIVE) and natives.native_bases(cls):
+        elif slot.kind is Kind.OBJECT and not issubclass(cls, hidden.NOT_NATIVE) and natives.native_bases(cls):
             if natives.buffer_nbytes(value) is None:
-                self.add_native_fields(slot)
+                hidden.add_native_fields(self, slot)
             else:
                 read = natives.NativeBytes(self.names.stores_items or not self.names.stored.isdisjoint(dir(cls)))
                 self.add(slot, "read", read, read(value), f"bytes({slot.path})")
@@ -549,8 +459,6 @@ class _SlotWalk:
                 self.add(slot, "item", name, value, path, read=False)
 
 
-_PASS_IT_IN = "Use it outside, and pass the value in."
-_NOT_NATIVE = (torch.nn.Module, torch.Tensor, type, types.ModuleType, types.FunctionType, Transparent, *_CONSUMED)
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 _TRACED_METHODS = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "backward"}
 
