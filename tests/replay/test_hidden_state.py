@@ -23,6 +23,7 @@ import warnings
 import weakref
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -245,6 +246,33 @@ def a_patched_layer_of_torch(patch, device):
 
 
 @change
+def an_operator_that_a_class_gains(patch, device):
+    class Flag:
+        pass
+
+    flag = Flag()
+    return lambda x: x * (2 if flag else 3), setter(Flag, "__bool__", lambda self: False)
+
+
+@change
+def an_attribute_that_a_template_names(patch, device):
+    box = Box()
+    return lambda x: x * int("{it.scale}".format(it=box)), setter(box)  # noqa: UP032
+
+
+@change
+def a_record_of_an_array(patch, device):
+    record = (table := np.ones(2, [("scale", "f4")]))[0]
+    return lambda x: x * float(record["scale"]), lambda: table["scale"].fill(2)
+
+
+@change
+def the_arguments_of_an_exception(patch, device):
+    error = ValueError(1)
+    return lambda x: x * error.args[0], setter(error, "args", (2,))
+
+
+@change
 def a_recompiled_fx_module(patch, device):
     traced = torch.fx.symbolic_trace(lambda x: torch.relu(x))
 
@@ -426,6 +454,22 @@ def test_an_iterator_is_refused_under_any_name(bench):
 
     bench.same_eagerly(by_its_method, "uses up `advance.__self__`")
     bench.same_eagerly(by_a_name_that_tensors_have, "uses up `box.data`")
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_a_call_that_reorders_a_dict_is_refused(bench, kind):
+    def program(wrap):
+        turns = kind(a=1, b=2, c=3)
+
+        @wrap
+        def step(x):
+            turns[key] = turns.pop(key := next(iter(turns)))
+            return x * turns[key]
+
+        return [step(bench.vector()) for _ in range(8)]
+
+    with pytest.warns(graphtrack.GraphtrackWarning, match="the order of `turns`"):
+        bench.same(program, graphed=False, split=False)
 
 
 def test_c_state_that_cannot_be_read_is_refused(bench):

@@ -21,7 +21,7 @@ from graphtrack.replay.state.snapshot import Snapshot
 _CONTAINERS = (Kind.DICT, Kind.SEQUENCE, Kind.OBJECT)
 _LEAVES = (Kind.VALUE, Kind.IDENTITY, Kind.UNREAD)
 _UNWATCHED_KINDS = (Kind.SAME, Kind.ARRAY, Kind.SET)
-_UNWATCHED_TYPES = (collections.deque, threading.local, torch.Tensor, *weakref.ProxyTypes)
+_UNWATCHED_TYPES: tuple[type, ...] = (collections.deque, threading.local, torch.Tensor, *weakref.ProxyTypes)
 _WORTH_A_FAST_CHECK = 16  # tensors
 
 

@@ -15,7 +15,7 @@ from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state.hints import contents
 from graphtrack.replay.state.names import Names
-from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, attribute, is_value, same_value
+from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, attribute, is_value, members_of, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
 
@@ -80,6 +80,22 @@ def _could_store(slot: Slot, key: Any, names: Names, is_likely: bool) -> bool:
     return key in names.assigned if holds_attributes and not is_likely else key in slot.keys or key in names.mentioned
 
 
+def _is_reordered(before: list[Any], entries: dict[Any, Any]) -> bool:
+    """Whether the keys that are still there have changed places, which no store would repeat."""
+    old, new = [*map(id, before)], [*map(id, members_of(entries))]
+    if old == new:
+        return False
+    kept = set(old) & set(new)
+    return [key for key in old if key in kept] != [key for key in new if key in kept]
+
+
+def _reorder(entries: dict[Any, Any], keys: list[Any]) -> None:
+    for key in keys:
+        value = dict.get(entries, key, ABSENT)
+        put_item(entries, key, ABSENT)
+        put_item(entries, key, value)
+
+
 def _appended(before: list[Any], now: Any) -> list[Any]:
     """What was appended. A full deque has dropped as many items from its other end."""
     items = list(now)
@@ -95,6 +111,7 @@ class Journal:
         self.replacements: dict[int, Any] = {}  # by the `id` of the original
         self._substitutions: list[Assignment] = []
         self._before: dict[Slot, Any] = {}
+        self._orders: dict[Slot, list[Any]] = {}
         self._attributes: dict[Slot, Any] = {}
         self._tensors: list[tuple[Slot, Tensor, Window, bool, int | None]] = []
         self._tags: dict[Slot, set[str]] = {}  # the attributes of tensors whose dict has no slot
@@ -155,6 +172,8 @@ class Journal:
             value = self.current(slot)
             if slot.kind is Kind.DICT:
                 self._before[slot] = dict(dict.items(value))
+                if slot.keys is None and not slot.argument and slot is not self.snapshot.kwargs and len(value) > 1:
+                    self._orders[slot] = members_of(value)
             elif slot.kind is Kind.SEQUENCE and not isinstance(value, tuple):
                 self._before[slot] = list(value)
             elif slot.kind is Kind.SET or (slot.kind is Kind.ARRAY and value is slot.value):
@@ -172,6 +191,7 @@ class Journal:
         stores = list(self._stores(names))
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
         obstacles = [*self._undo_the_rest(), *self._undo_tags(names.mentioned)]
+        reordered = [slot for slot, keys in self._orders.items() if _is_reordered(keys, self.current(slot))]
         for store in stores:
             if isinstance(store.key, slice) and store.container.append_only:
                 put_items(store.container.value, self._before[store.container])
@@ -179,6 +199,10 @@ class Journal:
                 self._put(store.container, store.key, store.old)
         for store in reversed(self._substitutions):
             self._put(store.container, store.key, store.old)
+        for slot in reordered:
+            _reorder(self.current(slot), self._orders[slot])
+            obstacles.append(Obstacle(f"it changes the order of `{slot.path}`", "Do that outside.", path=slot.path))
+        self._orders.clear()
         self._before.clear()
         self._attributes.clear()
         self._tensors.clear()

@@ -24,9 +24,10 @@ from graphtrack.replay.state.snapshot import Subject, Transparent
 PASS_IT_IN = "Use it outside, and pass the value in."
 CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
 NOT_NATIVE = (torch.nn.Module, torch.Tensor, type, types.ModuleType, types.FunctionType, Transparent, *CONSUMED)
+_BUILT_IN_FIELDS = (collections.deque, "maxlen"), (BaseException, "args")
 
 
-class Walk(Protocol):
+class Walker(Protocol):
     """The walk in `walk.py`, as these steps see it."""
 
     subject: Subject
@@ -46,7 +47,7 @@ class Walk(Protocol):
     def refuse(self, cause: str, remedy: str, path: str = "") -> None: ...
 
 
-def add_stray_closures(walk: Walk) -> None:
+def add_stray_closures(walk: Walker) -> None:
     """Functions that have run though no slot leads to them: one that was registered as an op's kernel, say."""
     names = walk.names
     for key in [key for key in list(names.closures) if key not in walk.entered and key not in names.nested]:
@@ -58,7 +59,7 @@ def add_stray_closures(walk: Walk) -> None:
             walk.region(function, function.__name__)
 
 
-def add_library_entries(walk: Walk, slot: Slot, owner: str) -> None:
+def add_library_entries(walk: Walker, slot: Slot, owner: str) -> None:
     for name in sorted(slot.value.keys() & (slot.keys or ())):
         value, path = slot.value.get(name), f"{owner}.{name}"
         if ("item", name) in slot.children:
@@ -69,7 +70,7 @@ def add_library_entries(walk: Walk, slot: Slot, owner: str) -> None:
             walk.add(slot, "item", name, value, path)
 
 
-def look_behind(walk: Walk, value: Any, path: str) -> None:
+def look_behind(walk: Walker, value: Any, path: str) -> None:
     """A value may be of the program's own class, and an enum's member has attributes."""
     cls = type(value)
     if issubclass(cls, tuple | frozenset):
@@ -80,15 +81,17 @@ def look_behind(walk: Walk, value: Any, path: str) -> None:
         walk.region(cls, cls.__name__)
         if isinstance(value, enum.Enum):
             walk.namespace(vars(value), walk.attributes, f"{cls.__name__}.{value._name_}")
+        elif isinstance(attributes := children.attribute(value, "__dict__"), dict) and attributes:
+            walk.namespace(attributes, walk.attributes, path)
 
 
-def add_members(walk: Walk, slot: Slot) -> None:
+def add_members(walk: Walker, slot: Slot) -> None:
     for at, member in enumerate(members_of(slot.value)):
         if id(member) not in walk.seen and id(member) not in walk.rooted and not libraries.is_registered(member):
             walk.add(slot, "member", at, member, f"list({slot.path})[{at}]")
 
 
-def add_native_fields(walk: Walk, slot: Slot) -> None:
+def add_native_fields(walk: Walker, slot: Slot) -> None:
     value, names = slot.value, walk.names
     if issubclass(type(value), NOT_NATIVE):
         return
@@ -104,7 +107,14 @@ def add_native_fields(walk: Walk, slot: Slot) -> None:
             walk.refuse(f"it uses `{path}`, which C code makes anew each time", PASS_IT_IN, path)
 
 
-def add_script(walk: Walk, owner: Slot, read: Callable[[Any], Any], path: str) -> None:
+def add_built_in_fields(walk: Walker, slot: Slot) -> None:
+    for base, name in _BUILT_IN_FIELDS:
+        if issubclass(type(slot.value), base) and name in walk.names.own:
+            read = natives.NativeField(name, name in walk.names.assigned)
+            walk.add(slot, "read", read, read(slot.value), f"{slot.path}.{name}")
+
+
+def add_script(walk: Walker, owner: Slot, read: Callable[[Any], Any], path: str) -> None:
     if hash(found := read(owner.value)) in walk.scripts:
         return
     walk.scripts.add(hash(found))
@@ -120,7 +130,7 @@ def add_script(walk: Walk, owner: Slot, read: Callable[[Any], Any], path: str) -
         add_script(walk, slot, field, f"{path}.{field.name}")
 
 
-def add_cached(walk: Walk, slot: Slot) -> None:
+def add_cached(walk: Walker, slot: Slot) -> None:
     """An `lru_cache` that takes arguments. What it holds is known by identity."""
     entries = memoized.cache_entries(slot.value)
     walk.add(slot, "read", memoized.StillCached(entries), True, f"{slot.path}.cache_info()")
@@ -134,7 +144,7 @@ def add_cached(walk: Walk, slot: Slot) -> None:
             walk.region(result, f"{slot.path}(...)")
 
 
-def is_used(walk: Walk, slot: Slot) -> bool:
+def is_used(walk: Walker, slot: Slot) -> bool:
     """`x.data` somewhere in the call says nothing about an iterator in `loader.data`."""
     owner = slot.parent and slot.parent.parent
     if not hasattr(torch.Tensor, name := str(slot.key)) or "next" in walk.names.own or owner is None:

@@ -42,7 +42,7 @@ def is_modelling(module: object) -> bool:
 def guarded_entries(namespace: dict[str, Any], names: set[str]) -> frozenset[str]:
     """Those of `names` that have a guard in a library's module."""
     module = namespace.get("__name__")
-    is_patched = module == "torch" or is_modelling(module)
+    is_patched = module in ("torch", "numpy", "math") or is_modelling(module)
 
     def matters(name: str, value: object) -> bool:
         if isinstance(value, types.ModuleType):
@@ -62,10 +62,9 @@ def guarded_members(cls: type, codes: dict[int, types.CodeType], loaded: set[str
         return frozenset(name for name in named if not name.startswith("__") and callable(getattr(cls, name, None)))
     if not (issubclass(cls, torch.nn.Module) or is_modelling(cls.__module__)):
         return frozenset()
-    return frozenset(
-        name for name, value in vars(cls).items()
-        if (id(value.__code__) in codes if type(value) is types.FunctionType else type(value) is bool and name in loaded)
-    )  # fmt: skip
+    members = vars(cls).items()
+    methods = (name for name, value in members if type(value) is types.FunctionType and id(value.__code__) in codes)
+    return frozenset([*methods, *(name for name, value in members if type(value) is bool and name in loaded)])
 
 
 def is_library_callable(value: object) -> bool:
@@ -82,7 +81,9 @@ def foreign_entries(namespace: dict[str, Any], names: set[str]) -> frozenset[str
 
 def is_registered(member: object) -> bool:
     """Whether a key or a set's item is an installed package's class. Registries of those are only looked up in."""
-    if not issubclass(type(member), type):
-        return False
-    module = str(getattr(member, "__module__", ""))
+    return issubclass(type(member), type) and is_installed_class(member)
+
+
+def is_installed_class(cls: Any) -> bool:
+    module = str(cls.__module__)
     return is_library_module(module) or is_installed(str(getattr(sys.modules.get(module), "__file__", "")))

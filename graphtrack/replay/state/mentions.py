@@ -4,6 +4,7 @@ import builtins
 import dis
 import functools
 import itertools
+import re
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -148,6 +149,8 @@ def _note_uses(found: Mentions, instructions: list[Instruction], at: int) -> Non
             found.compared += filter(None, chains)
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "globals":
         _note_globals(found, instructions[at + 1 : at + 16])
+    elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "dir":
+        found.reflected += filter(None, [_chain_from(instructions, at + 1)])
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name in ("str", "repr", "format"):
         found.compared += filter(None, [_chain_from(instructions, at + 1)])
 
@@ -157,6 +160,11 @@ def _note_own_code(found: Mentions, code: CodeType, instructions: list[Instructi
         _note_uses(found, instructions, at)
     if instructions[0].op in ("LOAD_GLOBAL", "LOAD_NAME"):
         _note_uses(found, instructions, 0)
+    if "format" in code.co_names:
+        templates = " ".join(c for c in code.co_consts if isinstance(c, str))
+        for name in (name for path in re.findall(r"\{\w*\.([\w.]+)", templates) for name in path.split(".")):
+            found.loaded.add(name)
+            found.keys[name] = None
     found.finds_modules |= not {"import_module", "__import__"}.isdisjoint(code.co_names)
     if found.finds_modules:
         found.imports |= {c for c in code.co_consts if isinstance(c, str)}
@@ -204,7 +212,14 @@ def mentions_of(code: CodeType) -> Mentions:
     if is_library(code.co_filename) or is_installed(code.co_filename):  # asking each of their frames would be slow
         found.touched, found.compared = [], []
     found.needs_frame = any(
-        (found.naming_variables, found.reflected, found.touched, found.compared, found.global_names, found.finds_modules)
+        (
+            found.naming_variables,
+            found.reflected,
+            found.touched,
+            found.compared,
+            found.global_names,
+            found.finds_modules,
+        )
     )
     return found
 

@@ -33,6 +33,7 @@ class Names:
     tagged: set[type] = field(default_factory=set)  # of tensors and functions, whose own attributes are used
     owners: set[tuple[str, str]] = field(default_factory=set)  # see `Mentions`
     closures: dict[int, list[weakref.ref[FunctionType]] | None] = field(default_factory=dict)  # by code; None: unknown
+    classes: dict[int, type] = field(default_factory=dict)  # torch's, whose methods have run
     nested: set[int] = field(default_factory=set)  # the code of functions that the call itself defines
     stores_items: bool = False  # the user's code does
     traced: bool = False  # a callee went through torch.compile, so code had its effect without running
@@ -72,6 +73,8 @@ class Names:
                 self.stored |= mentions.stored
         elif libraries.is_modelling(namespace.get("__name__")):
             self._globals_read(namespace).update(mentions.globals)
+            if isinstance(cls := namespace.get(code.co_qualname.partition(".")[0]), type):
+                self.classes[id(cls)] = cls
         return mentions
 
     def _globals_read(self, namespace: dict[str, Any]) -> set[str]:
@@ -112,7 +115,7 @@ class Names:
                 self.tagged.update(cls for cls in found if cls is FunctionType or issubclass(cls, torch.Tensor))
         if mentions.finds_modules:
             texts = [value for value in variables.values() if type(value) is str]
-            texts += [frame.f_globals.get("__name__")] if "__name__" in mentions.globals else []
+            texts += [str(frame.f_globals.get("__name__"))] if "__name__" in mentions.globals else []
             texts += [value for name in mentions.globals if type(value := frame.f_globals.get(name)) is str]
             self.imports.update(text for text in texts if text in sys.modules)
 

@@ -91,7 +91,7 @@ def _is_steady(cls: type) -> bool:
     package = str(cls.__module__).partition(".")[0]
     if package == "builtins":  # which is also what an extension's type says if it names no module
         return not cls.__flags__ & _HEAP_TYPE and cls is not memoryview
-    is_known = package in _STEADY or cls.__name__ in ("Decimal", "pybind11_object")
+    is_known = (package in _STEADY and cls is not np.void) or cls.__name__ in ("Decimal", "pybind11_object")
     return is_known and cls.__name__ not in _SCRIPT_CONTAINERS
 
 

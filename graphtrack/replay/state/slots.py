@@ -15,8 +15,8 @@ from graphtrack.observe.children import ABSENT, SEQUENCES, attribute, class_name
 
 __all__ = ["ABSENT", "SEQUENCES", "attribute", "class_namespace", "members"]
 
-# "nth" is a dict's value by position, and "member" a key or a set's item. For "read" and "view" the key is a function of
-# the parent. A "view" is made anew each time, so only what lies behind it can be compared.
+# "nth" is a dict's value by position, and "member" a key or a set's item. For "read" and "view" the key is a function
+# of the parent. A "view" is made anew each time, so only what lies behind it can be compared.
 Step = Literal["root", "item", "nth", "member", "attr", "namespace", "read", "view"]
 PLAIN_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
@@ -79,7 +79,7 @@ def is_value(value: object) -> bool:
     if type(kind) is type and kind in _COMMON:
         return _COMMON[kind]
     if issubclass(kind, _SCALARS) or issubclass(kind, _TORCH_SCALARS):
-        return True
+        return kind is not np.void  # a record is a view of its array
     if type(value) is slice:
         return is_value((value.start, value.stop, value.step))
     return issubclass(kind, tuple | frozenset) and all(map(is_value, value))  # type: ignore[call-overload]

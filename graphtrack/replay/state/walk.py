@@ -6,18 +6,15 @@ known by identity (a module, a function, a class, a namespace) and ends where th
 
 import builtins
 import collections
-import enum
 import functools
-import gc
 import inspect
 import logging
 import operator
-import queue
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,7 +31,7 @@ from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.state import hidden, libraries, memoized, natives
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
-from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value, members_of
+from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value
 from graphtrack.replay.state.snapshot import Snapshot, Subject, Transparent
 
 MAX_SLOTS, MAX_DEPTH = 100_000, 64
@@ -125,6 +122,8 @@ class _SlotWalk:
             else:
                 self.namespace(namespace, frozenset(read))
                 self.library_namespace(vars(builtins), read - namespace.keys(), is_whole=True)
+        for cls in list(self.names.classes.values()):
+            self.region(cls, cls.__name__)
         for root in self.subject.roots:
             if isinstance(root, type):
                 self.region(root, root.__name__)
@@ -228,6 +227,7 @@ class _SlotWalk:
             if (isinstance(value, types.FunctionType) and (id(value.__code__) in self.names.codes or name in traced))
             or (whole and not name.startswith("_"))
         }
+        methods |= set() if libraries.is_installed_class(slot.value) else _OPERATORS
         namespace.keys = self.attributes | methods if methods - self.attributes else self.attributes
         self.add_attributes(namespace, slot.path)
 
@@ -333,10 +333,10 @@ class _SlotWalk:
             or natives.is_bound_to_state(value)
         ):
             return Kind.OBJECT
-        if not issubclass(cls, hidden.NOT_NATIVE) and (bases := natives.native_bases(cls)):
+        if not issubclass(cls, hidden.NOT_NATIVE) and (native := natives.native_bases(cls)):
             if (nbytes := natives.buffer_nbytes(value)) is not None and nbytes <= natives.MAX_VALUE_NBYTES:
                 return Kind.OBJECT
-            if (nbytes is not None or natives.is_opaque(value, bases)) and hidden.is_used(self, slot):
+            if (nbytes is not None or natives.is_opaque(value, native)) and hidden.is_used(self, slot):
                 self.refuse(f"it uses `{slot.path}`, a {cls.__name__}, whose state cannot be seen", hidden.PASS_IT_IN)
             holder = slot.parent.parent if slot.parent and slot.parent.step == "namespace" else None
             if holder is not None and not libraries.is_library_module(str(cls.__module__)):
@@ -400,6 +400,7 @@ class _SlotWalk:
                 read = natives.NativeBytes(self.names.stores_items or not self.names.stored.isdisjoint(dir(cls)))
                 self.add(slot, "read", read, read(value), f"bytes({slot.path})")
                 return
+        hidden.add_built_in_fields(self, slot)
         for name in (*_FIELDS.get(cls, ()), *children.members(cls)):
             if cls in _FIELDS or name in self.names.mentioned or self.names.reflected & {cls, object}:
                 self.add(slot, "attr", name, attribute(value, name), f"{slot.path}.{name}")
@@ -459,6 +460,8 @@ class _SlotWalk:
                 self.add(slot, "item", name, value, path, read=False)
 
 
+# Python calls these with no code that names them, so one that a class gains later has to be noticed.
+_OPERATORS = {"__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__bool__", "__contains__", "__eq__"}
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 _TRACED_METHODS = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "backward"}
 
