@@ -26,6 +26,11 @@ def is_transformed() -> bool:
     return bool(_C._is_tracing() or forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
 
 
+def bypasses_dispatch_modes() -> bool:
+    """As torch does while it fills a tensor from a list."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.Python))
+
+
 def _default_device() -> object:
     return torch.utils._device.CURRENT_DEVICE
 
@@ -112,21 +117,6 @@ def without_autocast_cache(*, only_clear: bool) -> Iterator[None]:
     finally:
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(enabled)
-
-
-def switches() -> dict[str, tuple[object, Callable[[Any], object]]]:
-    """The settings that programs switch with no `with`: the value of each, and what sets it."""
-    found: dict[str, tuple[object, Callable[[Any], object]]] = {
-        "grad mode": (torch.is_grad_enabled(), _C._set_grad_enabled),
-        "the default dtype": (torch.get_default_dtype(), torch.set_default_dtype),
-    }
-    for device in ("cpu", "cuda"):
-        enable, set_dtype = (
-            functools.partial(f, device) for f in (torch.set_autocast_enabled, torch.set_autocast_dtype)
-        )
-        found[f"autocast on {device}"] = torch.is_autocast_enabled(device), enable
-        found[f"autocast's dtype on {device}"] = torch.get_autocast_dtype(device), set_dtype
-    return found
 
 
 @contextlib.contextmanager

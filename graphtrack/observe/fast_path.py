@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -60,12 +61,17 @@ class FastObserver(Observer):
         """Whether `run` has to see each call of this ATen operator."""
         return False
 
+    def on_error(self, op: Any, error: Exception) -> None:
+        """For a subclass that has to know when an op raises."""
+
     @dispatcher.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         # Written out in one piece: each call of a Python function adds a few percent to the cost of observing.
         # A profile hook is for the program's own Python, so it is off meanwhile.
-        if (hook := sys.getprofile()) is not None:
+        if type(hook := sys.getprofile()) is MethodType:
             sys.setprofile(None)
+        else:
+            hook = None  # one that is written in C could not be put back
         try:
             fast, device, plain = self._fast_ops.get(id(op)) or self._classify(op), self._device, self._plain
             if (
@@ -122,6 +128,9 @@ class FastObserver(Observer):
             entries += END, Op(step, fast.name, (), (), (), site, recorder.capture_id)
             recorder.log.entries += entries
             return result
+        except Exception as error:
+            self.on_error(op, error)
+            raise
         finally:
             if hook is not None:
                 sys.setprofile(hook)

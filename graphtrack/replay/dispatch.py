@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from graphtrack.compat import profile_hook
 from graphtrack.compat.locks import new_lock
 from graphtrack.errors import GraphtrackError, UncapturableError
 from graphtrack.liveness import Liveness, dataflow
@@ -171,6 +172,8 @@ class Dispatcher:
             return self._eagerly(policy.backoff.obstacle, once="budget")
         seen = padding.pad(args, kwargs) if padding else (args, kwargs)
         with interrupts.Held():
+            if not profile_hook.gets_events():
+                return self._eagerly("inside a trace function, as at a debugger's prompt, where no call can be watched")
             is_alone = not self._turns.are_others_running()
             return self._miss(_Miss(args, kwargs, padding, candidates, self._hints.snapshot(*seen)), insist, is_alone)
 

@@ -1,6 +1,6 @@
-"""Ctrl-C waits while graphtrack has hooks installed, or has its stand-ins in the program's objects.
+"""Signals wait while graphtrack has hooks installed, or has its stand-ins in the program's objects.
 
-A `KeyboardInterrupt` can strike between any two lines, a `finally` block's among them. A second Ctrl-C does not wait.
+A handler that raises can strike between any two lines, a `finally` block's among them. A second Ctrl-C does not wait.
 """
 
 # `signal` wraps these in Python, whose names a warm-up would take for the call's own.
@@ -14,47 +14,63 @@ from graphtrack.compat.dispatcher import never_compiled
 
 _get: Any = _signal.getsignal
 _set: Any = _signal.signal
+_NUMBERS = tuple(_signal.valid_signals())
 
 
 class Held:
-    """While entered on the main thread, which alone gets signals, it is the handler of SIGINT."""
+    """While entered on the main thread, which alone gets signals, it stands in for each handler written in Python."""
 
     def __init__(self) -> None:
         self._is_main = threading.current_thread() is threading.main_thread()
-        self._handler: Any = None
-        self._is_holding = self._is_pending = False
+        self._handlers: dict[int, Any] = {}
+        self._pending: list[int] = []
+        self._is_holding = False
 
     @never_compiled
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._is_holding and not self._is_pending:
-            self._is_pending = True
-        else:
+        is_urgent = number == _signal.SIGINT and number in self._pending
+        self._pending.append(number)
+        if is_urgent or not self._is_holding:
             self._deliver(frame)
-            self._handler(number, frame)
 
     def __enter__(self) -> None:
-        if self._is_main and callable(handler := _get(_signal.SIGINT)):
-            self._handler, self._is_holding = self._handler if handler is self else handler, True
-            _set(_signal.SIGINT, self)
+        if not self._is_main:
+            return
+        self._is_holding = True
+        try:
+            for number, handler in zip(_NUMBERS, map(_get, _NUMBERS), strict=True):
+                if handler is not self and callable(handler):
+                    self._handlers[number] = handler
+                    _set(number, self)
+        except BaseException:  # from a handler that it had not come to
+            self.__exit__()
+            raise
 
     def __exit__(self, *error: object) -> None:
-        if _get(_signal.SIGINT) is self:
-            _set(_signal.SIGINT, self._handler)
-        self._is_holding = False  # the user's code may have kept it, as the previous handler
-        self._deliver(sys._getframe())
+        try:
+            for number, handler in self._handlers.items():
+                if _get(number) is self:
+                    _set(number, handler)
+        finally:
+            self._is_holding = False  # the user's code may have kept it, as the previous handler
+            self._deliver(sys._getframe())
 
     def _deliver(self, frame: FrameType | None) -> None:
-        if self._is_pending:
-            self._is_pending = False
-            self._handler(_signal.SIGINT, frame)
+        while self._pending:
+            number = self._pending.pop(0)
+            try:
+                self._handlers[number](number, frame)
+            except BaseException:
+                self._deliver(frame)
+                raise
 
 
 class Allowed:
     """Lifts the hold for a real call of the user's function. Make it before the profile hook is set."""
 
     def __init__(self) -> None:
-        held = _get(_signal.SIGINT)
-        self._held = held if type(held) is Held and threading.current_thread() is threading.main_thread() else None
+        is_main = threading.current_thread() is threading.main_thread()
+        self._held = next((held for held in map(_get, _NUMBERS) if type(held) is Held), None) if is_main else None
 
     def __enter__(self) -> None:
         if self._held is not None:

@@ -2,14 +2,12 @@
 
 import contextlib
 import gc
-import random
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from graphtrack.compat import autograd, cudnn, graphs, modes
@@ -133,7 +131,9 @@ class _Capturer:
         self.stand_ins = StandIns(buffers, self.pool, snapshot, hints, self.recorder, leaves=warmup.differentiable)
         self.resizes = resizing.Resizes(self.recorder, self.stand_ins.name_of)
         events = {id(slot.value) for slot in snapshot.slots if issubclass(type(slot.value), torch.Event)}
-        profile = Profile(hints, capturing=True, host=not self.cuda, events=events, on_resize=self.resizes.note)
+        profile = Profile(
+            hints, snapshot.slots, capturing=True, host=not self.cuda, events=events, on_resize=self.resizes.note
+        )
         self.observer = CaptureObserver(
             self.recorder, profile, self.stand_ins, self.resizes, self.cuda,
             name=name, tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
@@ -155,8 +155,7 @@ class _Capturer:
                 observer.host.back_up(slot.value.untyped_storage())
         # Wrapping a constructor would make a compiled callee compile again.
         lists = watching_lists(set() if hints.names.traced else hints.names.own, observer.bake)
-        numpy_state, switches, raised = np.random.get_state(), modes.switches(), None
-        python_state = random.getstate()
+        raised = None
         try:
             args, kwargs = self.journal.begin(self.stand_ins.by_slot)
             self._is_journaled, self._cpu_ticks = True, locking.cpu_ticks()
@@ -171,7 +170,7 @@ class _Capturer:
                 observer,
                 observer.profile,
             ):
-                self.result = hints.subject.call(args, kwargs)
+                self.result = observer.profile.balance.run(hints.subject.call, args, kwargs)
                 self._cpu_ticks = None
         except Obstacle as error:
             raised = error.bare()
@@ -183,17 +182,7 @@ class _Capturer:
                 observer.host.undo()
                 resized = self.resizes.undo()
                 self.assignments, self.bumped, unrepeatable = self.journal.end(hints.names.mentioned)
-            if drew := any(np.any(a != b) for a, b in zip(numpy_state, np.random.get_state(), strict=True)):
-                np.random.set_state(numpy_state)
-            if observer.profile.obstacle is not None:  # a hook that raises is removed, so a `finally` draws unseen
-                random.setstate(python_state)
-            for name, (value, set_back) in modes.switches().items():  # or the real call would start where this ended
-                if value != switches[name][0]:
-                    set_back(switches[name][0])
-                    unrepeatable = Obstacle(f"it leaves {name} changed", "Change it with `with`, or outside.")
             observer.teach(hints, self.job.warmup.device)
-        if drew:
-            raise Obstacle("it draws from `np.random`", DRAW_OUTSIDE, path="random")
         swallowed = observer.obstacle or self.stand_ins.obstacle or observer.profile.obstacle
         if (obstacle := swallowed or raised or resized or unrepeatable) is not None:
             raise obstacle.bare()
@@ -231,6 +220,8 @@ class _Capturer:
         if "rewinds" in seen and observer.draws:
             remedy = "Do not checkpoint a part that has dropout, or checkpoint around the wrapper."
             raise Obstacle("it saves or restores a random generator's state", remedy)
+        if made := [new for key, new in observer.drawn_from.items() if key not in self.job.warmup.drawn_from]:
+            raise made[0][1]
         if "hooks" in seen and self.job.warmup.differentiable:
             remedy = "Register hooks on parameters, or on what the function returns."
             raise Obstacle("it registers a backward hook", remedy)

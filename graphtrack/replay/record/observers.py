@@ -16,7 +16,7 @@ from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
-from graphtrack.observe.recorder import Recorder, storage_of
+from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.observe.sites import user_site
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
@@ -36,6 +36,7 @@ from graphtrack.replay.state.slots import Slot
 _WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}
 _NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")
 _JUDGED = ("aten.as_strided.default", "aten._lazy_clone.default", cudnn.RNN, *_NORMALS)
+_RECORD_STREAM = "aten.record_stream.default"
 _TRANSFERS = {"_to_copy", "copy_", *rules.INDEXING}
 
 
@@ -46,8 +47,19 @@ class Watcher(FastObserver):
         self.workspaces = Workspaces()
         self.rnn_dropout = False
         self.groups: set[str] = set()  # the names of the process groups of its collectives
+        self.drawn_from: dict[int, tuple[torch.Generator, Obstacle]] = {}  # with what to say if the call made it
+
+    def on_error(self, op: Any, error: Exception) -> None:
+        # Whether a view can be taken, or an op has a kernel, follows from what is guarded.
+        is_certain = not describe(op).touches_bytes or isinstance(error, NotImplementedError)
+        if isinstance(error, torch.OutOfMemoryError) or not is_certain:
+            self.profile.note_error(describe(op).name, error)
 
     def note(self, call: Call) -> None:
+        for generator in _given_generators(call):
+            if generator._cdata not in self.drawn_from:
+                obstacle = Obstacle("it makes a `torch.Generator`", "Make it outside the function.", retry=True)
+                self.drawn_from[generator._cdata] = generator, obstacle
         if (group := rules.group_of(call)) is not None:
             self.groups.add(distributed.name_of(group))
         self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))
@@ -61,6 +73,10 @@ class Watcher(FastObserver):
         hints.names.runs_backward |= "backward" in self.profile.seen
         hints.names.takes_gradients |= "grad" in self.profile.seen
         hints.exact_strides |= hints.names.traced or not hints.subject.has_state
+
+
+def _given_generators(call: Call) -> list[Any]:
+    return [value for value in (*call.args, call.kwargs.get("generator")) if type(value) is torch.Generator]
 
 
 def _cuda_device(call: Call, tensors: list[Tensor]) -> torch.device | None:
@@ -84,14 +100,32 @@ class WarmupObserver(Watcher):
         self.upload_nbytes = 0
         self.reads_on_host = False
         self.cpu_reads = Obstacles()  # obstacles only if the whole call is on the CPU
+        self._recorded_streams: list[tuple[int, bool, Obstacle]] = []  # a storage, whether the call made it
         self.allow_fast_path(self.device)
+
+    def judge_streams(self, returned: set[int]) -> None:
+        """`record_stream` is for the allocator. A graph has no need of it only for memory that is the graph's own."""
+        for number, is_born, obstacle in self._recorded_streams:
+            if number in returned or not is_born:
+                self.profile.note_too_late(obstacle)
+
+    def _note_stream(self, tensor: Tensor, stream: torch.Stream) -> None:
+        storage = tensor.untyped_storage()
+        is_born, first = self.recorder.is_born(storage), self.profile.balance.first_stream()
+        is_current = stream.stream_id == (first or torch.cuda.current_stream()).stream_id
+        # A stream that the call works on is joined before it ends, and a new tensor needs none for the caller's.
+        if not is_born if is_current else first is None:
+            obstacle = Obstacle("it calls `record_stream` on a tensor that outlives the call", MOVE_OUT)
+            self._recorded_streams.append((serial(storage), is_born, obstacle))
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return rules.has_rule(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN) or may_multiply(op)
+        return rules.has_rule(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN, _RECORD_STREAM) or may_multiply(op)
 
     def run(self, call: Call) -> Any:
         self.note(call)
+        if call.name == _RECORD_STREAM and call.args[0].is_cuda:
+            self._note_stream(*call.args)
         if call.touches_bytes:
             tensors = tensors_in((call.args, call.kwargs) if call.kwargs else call.args)
             if (device := _cuda_device(call, tensors)) is not None:

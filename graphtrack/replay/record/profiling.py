@@ -1,5 +1,7 @@
 """Watches the Python side of a call, which the dispatcher does not see: which code runs, and what it calls."""
 
+import contextlib
+import contextvars
 import gc
 import os
 import random
@@ -12,35 +14,24 @@ from typing import Any
 import torch
 
 from graphtrack import memory, triton_kernels
+from graphtrack.compat import profile_hook
 from graphtrack.compat.dispatcher import never_compiled
 from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
 from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
-from graphtrack.replay.record import rules
+from graphtrack.replay.record import effects, purity, rules
+from graphtrack.replay.record.balance import Balance
+from graphtrack.replay.record.purity import Purity
 from graphtrack.replay.runtime.cuda import Streams
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.mentions import Mentions
+from graphtrack.replay.state.slots import Slot
 
 _WAITS = {"_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_emptyCache", "_accelerator_emptyCache"}
 # Methods of a storage that use its bytes, or give it other memory, with no op.
 _SHARING = {"_share_fd_cpu_", "_share_filename_cpu_"}
 _UNSEEN = {"_byteswap", "_set_from_file", "_write_file", "_swap_data_ptr_", "_resize_with_addr_"}
-_EFFECTS = {
-    "logging",
-    "warnings",
-    "_warnings",
-    "io",
-    "_io",
-    "posix",
-    "gc",
-    "queue",
-    "_queue",
-    "threading",
-    "subprocess",
-}
-_EFFECTS |= {"socket", "_socket", "tempfile", "shutil", "uuid", "secrets", "_csv", "sqlite3", "multiprocessing"}
-_KNOWN_MODULES = {"torch", "numpy", "triton", *sys.stdlib_module_names}
 
 # Beneath these files nothing is the call's own doing.
 _OWN_MEMORY = tuple(folder + os.sep for package in (memory, triton_kernels) for folder in package.__path__)
@@ -69,12 +60,14 @@ class Profile:
     """A `sys.setprofile` hook. While capturing, it raises `Obstacle` before a call that a replay would leave out."""
 
     def __init__(
-        self, hints: Hints, *, capturing: bool = False, host: bool = False, events: Container[int] = (),
+        self, hints: Hints, slots: list[Slot], *, capturing: bool = False, host: bool = False,
+        events: Container[int] = (),
         on_resize: Callable[[torch.UntypedStorage], None] = lambda storage: None,
     ) -> None:  # fmt: skip
         """`events` are the `id`s of the CUDA events that were there before the call. `on_resize` may raise too."""
         self.names, self.in_part = hints.names, hints.subject.is_part
         self.obstacles, self.backwards = Obstacles(), set[Stack]()  # of a warm-up
+        self.doubts: list[Obstacle] = []  # those of them that a capture would not stop at in time
         self.grad_inputs: set[int] | None = set()  # the ids of those of `autograd.grad`, or None if they may be any
         self.first_calls: dict[CodeType, Stack] = {}
         self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
@@ -84,26 +77,51 @@ class Profile:
         self._host = host
         self._codes: dict[int, tuple[Any, str | None, Mentions | None]] = {}
         self._beneath: FrameType | None = None
-        self._previous: Any = None
+        self._slots, self._cleanup = slots, contextlib.ExitStack()
+        self._late: list[Obstacle] = []  # they count if the call returns
         self._thread = threading.get_ident()
         self._collecting = False
 
     def __enter__(self) -> "Profile":
-        self._previous = sys.getprofile()
+        self.balance = Balance(self.names, self._slots, undoes=self._capturing)
+        self._effects = effects.Effects(self.names.readings, self.balance, self._refuse_effect)
+        self._cleanup.enter_context(self._effects.watching_partials(self._slots))
+        self._restore = profile_hook.restorer()
         gc.callbacks.insert(0, self._pause)
         gc.callbacks.append(self._resume)
-        sys.setprofile(self.hook)
+        profile_hook.install(self.hook)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        sys.setprofile(None)
+        self._beneath = sys._getframe()
+        if (present := sys.getprofile()) is None or present == self.hook:  # else the call has started a profiler
+            self._restore()
+        self._beneath, self._slots = None, []
         gc.callbacks.remove(self._pause)
         gc.callbacks.remove(self._resume)
-        self._beneath = None
-        if hasattr(self._previous, "enable"):  # cProfile's hook is not a Python callable
-            self._previous.enable()
+        self._cleanup.close()
+        if present != self.hook:
+            self._late.append(Obstacle("it replaces the profile hook, which shows what it calls", MOVE_OUT))
+        self._late += self.balance.settle()
+        del self._effects
+        for obstacle in self._late if kind is None else ():
+            self.note_too_late(obstacle)
+
+    def note_too_late(self, obstacle: Obstacle) -> None:
+        """Of an obstacle that shows only once it has been passed."""
+        if self._capturing:
+            self.obstacle = self.obstacle or obstacle
         else:
-            sys.setprofile(self._previous)
+            self.obstacles.setdefault(obstacle.stack, obstacle)
+            self.doubts.append(obstacle)
+
+    def note_error(self, name: str, error: Exception) -> None:
+        """An op has raised. If the call returns, it has caught that, and has taken a path that another might not."""
+        if not self._late:
+            cause = f"it catches the {type(error).__name__} of `{name}`, and so its path depends on that op's failing"
+            is_full = self._capturing and isinstance(error, torch.OutOfMemoryError)
+            remedy = "Put the `try` around the call of the wrapper."
+            self._late.append(Obstacle(cause, remedy, retry=self._capturing, out_of_memory=is_full))
 
     @never_compiled
     def _pause(self, phase: str, info: object) -> None:
@@ -150,22 +168,26 @@ class Profile:
             mentions = self.names.add(code, frame.f_globals)
             if not (mentions.naming_variables or mentions.reflected):
                 mentions = None
-        if is_library(file) and str(frame.f_globals.get("__name__")).partition(".")[0] in _EFFECTS:
-            role = "logs" if role == "bookkeeping" else "effect"
+        if not is_library(file):
+            self._effects.check_mentions(frame)
+        elif role in (None, "bookkeeping") and (not file.startswith("<") or file.startswith("<frozen")):
+            verdict = purity.of_name(effects.name_of(frame))
+            role = {Purity.FORWARDS: None, Purity.READS: "reads", Purity.EFFECT: "effect"}.get(verdict, role)
+            role = "logs" if role == "effect" and any(part in file for part in _BOOKKEEPING) else role
         self._codes[id(code)] = code, role, mentions
         return code, role, mentions
 
     def _enter(self, frame: FrameType, role: str) -> None:
         self.seen.add(role)
-        if role in ("bookkeeping", "compiles", "launches", "prints", "marked", "logs"):
+        if role in ("bookkeeping", "compiles", "launches", "prints", "marked", "logs", "reads"):
             self._beneath = frame
         if role in ("backward", "grad") and not self._capturing:
             self.backwards.add(stack_of(frame))
         if role == "marked":
             name = getattr(frame.f_locals["function"], "__name__", "a callee")
             self._refuse(f"`{name}` is marked with `graphtrack.eager`", "Allow `split=True`.", is_mark=True)
-        elif role in ("logs", "effect") and frame.f_back and not is_library(frame.f_back.f_code.co_filename):
-            self._refuse_in_part(f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}")
+        elif role in ("logs", "effect", "reads"):
+            self._effects.enter(frame, Purity.READS if role == "reads" else Purity.EFFECT)
         elif role == "grad" and self.grad_inputs is not None:
             inputs = given if isinstance(given := frame.f_locals["inputs"], list | tuple) else [given]
             is_plain = all(isinstance(each, torch.Tensor) for each in inputs)  # an iterator must not be used up
@@ -205,17 +227,19 @@ class Profile:
             self._refuse("it records or waits for an event from outside the call", "Do that before or after the call.")
         elif name in ("_pack_padded_sequence", "_pad_packed_sequence") and self._host:
             self._refuse("packing sequences gives a shape that depends on the data", MOVE_OUT)
-        elif issubclass(kind, random.Random) and name not in ("getstate", "setstate"):
+        elif issubclass(kind, random.Random):
             self._refuse("it draws from Python's `random`", DRAW_OUTSIDE)
         elif name in ("register_hook", "register_prehook"):
             self.seen.add("hooks")
-        else:
-            module = getattr(callee, "__module__", None) or kind.__module__
-            is_extension = module.partition(".")[0] not in _KNOWN_MODULES and not isinstance(owner, _CONTAINER_TYPES)
-            if is_extension or name == "_cuda_getCurrentBlasHandle":
-                self.seen.add("extension")  # it may call cuBLAS with no op
-            if not is_library(frame.f_code.co_filename):
-                self._judge_function(name, module, is_extension)
+        elif kind is contextvars.ContextVar:
+            if name != "get":
+                self.balance.note_place(owner, frame)
+        elif (module := getattr(callee, "__module__", None)) in ("torch", "torch._C"):
+            if name == "_cuda_getCurrentBlasHandle":
+                self.seen.add("extension")
+            self._effects.call_torch(frame, name)
+        elif module != "builtins" or name in _IMPURE_BUILTINS:
+            self._judge_function(frame, callee, purity.name_of_builtin(callee))
 
     def _judge_tensor_method(self, frame: FrameType, tensor: Any, name: str) -> None:
         if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
@@ -238,23 +262,31 @@ class Profile:
             except Obstacle as obstacle:
                 self._refuse(obstacle.cause, obstacle.remedy)
 
-    def _judge_function(self, name: str, module: str, is_extension: bool) -> None:
-        package = module.partition(".")[0]
-        if package == "time" or (package == "datetime" and name in ("now", "utcnow", "today")):
-            self._refuse(f"it calls `{module}.{name}`, which a replay would not", MOVE_OUT)
-        elif name in ("print", "open", "input") and package in ("builtins", "io", "_io"):
-            self._refuse(f"it calls `{name}`, which a replay would not", MOVE_OUT)
-        elif package == "numpy":
+    def _judge_function(self, frame: FrameType, callee: Any, name: str) -> None:
+        verdict, is_own = purity.of_name(name), not is_library(frame.f_code.co_filename)
+        if is_own and name.startswith("numpy."):
             self.seen.add("numpy")
-        elif is_extension:
-            self.seen.add("pointers")  # it may launch kernels on any tensor that it is given
-        if is_extension or (package in _EFFECTS and name != "fspath"):
-            self._refuse_in_part(f"{module}.{name}")
+        if verdict is Purity.EXTENSION:
+            self.seen.add("extension")  # it may call cuBLAS with no op
+            self.seen.update(["pointers"] if is_own else [])  # and launch kernels on any tensor that it is given
+        if verdict in (Purity.EXTENSION, Purity.HARMLESS):
+            # A function that is split has effects, and this may be one. Running its statement for real costs little.
+            if is_own and (self.in_part or not self._capturing):
+                self._refuse(f"it calls `{name}`, which a replay would not", MOVE_OUT)
+        elif verdict in (Purity.EFFECT, Purity.READS) and effects.own_caller(frame):
+            if callee.__name__ == "__exit__":  # a lock's `__enter__` has no event, and it must not stay locked
+                self.note_too_late(Obstacle(f"it holds a `{name.rpartition('.')[0]}` in a `with`", MOVE_OUT))
+            else:
+                self._effects.call(callee, name, verdict)
 
-    def _refuse_in_part(self, callee: str) -> None:
-        """A function that is split has effects, and this may be one. Running its statement for real costs little."""
-        if self.in_part or not self._capturing:
-            self._refuse(f"it calls `{callee}`, which a replay would not", MOVE_OUT)
+    def _refuse_effect(self, obstacle: Obstacle) -> None:
+        if self._capturing:
+            self.obstacle = self.obstacle or obstacle
+            raise self.obstacle.bare()
+        self.obstacles.add(obstacle)
+        # A `finally` or an `__exit__` would run as the failed capture unwinds, and again in the real call.
+        if any(code.co_exceptiontable and not is_library(code.co_filename) for code, _ in obstacle.stack):
+            self.doubts.append(obstacle)
 
     def _refuse(self, cause: str, remedy: str, *, retry: bool = False, is_mark: bool = False) -> None:
         if self._capturing:
@@ -266,5 +298,5 @@ class Profile:
 
 _NOTHING = (None, None, None)
 _REFLECTION = (getattr, hasattr, setattr, delattr, vars)
-_CONTAINER_TYPES = (dict, list, tuple, str, set, frozenset, type)
-_CONTAINERS = frozenset(_CONTAINER_TYPES[:-1])
+_CONTAINERS = frozenset((dict, list, tuple, str, set, frozenset))
+_IMPURE_BUILTINS = {name.removeprefix("builtins.") for name in purity.TABLE if name.startswith("builtins.")}

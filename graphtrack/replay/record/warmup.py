@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -16,7 +15,7 @@ from graphtrack.compat import autograd, dispatcher, modes
 from graphtrack.liveness import dataflow, sizing
 from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.replay import interrupts
-from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle, Stack
+from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.runtime import resizing
@@ -33,6 +32,7 @@ class Warmup:
 
     device: torch.device
     generators: list[torch.Generator]
+    drawn_from: dict[int, Any]  # generators on any device, kept alive so that no new one has the same address
     upload_nbytes: int
     seed_nbytes: int
     has_checks: bool
@@ -49,16 +49,22 @@ class Warmup:
     given_shapes: dict[str, torch.Size]  # of the tensors in its arguments, by path
     made_shapes: set[torch.Size]  # of the new tensors in its result, and in its arguments
 
+    doubt: Obstacle | None  # one that a capture would notice too late, so the next warm-up says if it recurs
+
     obstacle: Obstacle | None = None  # known in advance, perhaps only once its outputs have been differentiated
     outputs_are_hooked: bool = False
     count: int = 1
 
     def suffices(self, calls: int) -> bool:
+        if self.doubt is not None and self.obstacle is None:
+            return False
         return self.count >= calls and (self.device.type == "cpu" or threading.get_ident() in self.threads)
 
     def add(self, earlier: "Warmup") -> None:
         self.count += earlier.count
         self.threads |= earlier.threads
+        if earlier.doubt is not None:
+            self.obstacle = self.obstacle or self.doubt
 
     @dispatcher.never_compiled
     def note_backward(self, output: weakref.ref[Tensor], grads: object) -> None:
@@ -70,13 +76,12 @@ class Warmup:
 
 
 def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
-    recorder, profile = Recorder(), Profile(hints)
+    recorder, profile = Recorder(), Profile(hints, before.slots)
     recorder.begin(hints.subject.name, warmup=True)
     for slot in before.of_kind(Kind.TENSOR):
         if slot.argument:
             recorder.storage(slot.value.untyped_storage(), "input")
     observer, interruptible = WarmupObserver(recorder, profile), interrupts.Allowed()
-    numpy_state = _numpy_state()
     given_shapes = {slot.path: slot.value.shape for slot in before.of_kind(Kind.TENSOR) if slot.argument}
     try:
         with modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
@@ -88,9 +93,8 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
     arguments = (slot.value.device for slot in before.of_kind(Kind.TENSOR) if slot.argument and slot.value.is_cuda)
     device = observer.device if observer.device.type == "cuda" else next(arguments, observer.device)
     differentiable = "backward" not in profile.seen and has_history
+    observer.judge_streams({serial(tensor.untyped_storage()) for tensor in new})
     obstacles = profile.obstacles | (observer.cpu_reads if device.type == "cpu" else {})
-    if "random" in hints.names.own and numpy_state != _numpy_state():
-        obstacles[()] = Obstacle("it draws from `np.random`", DRAW_OUTSIDE, path="random")
     if inner := next((s for s in before.of_kind(Kind.TENSOR) if s.value.grad_fn is not None), None):
         for stack in profile.backwards:
             cause = f"its backward would go on through the history of `{inner.path}`"
@@ -98,6 +102,7 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
     warmup = Warmup(
         device=device,
         generators=observer.generators,
+        drawn_from=observer.drawn_from,
         upload_nbytes=observer.upload_nbytes,
         seed_nbytes=sizing.pool_nbytes(recorder.recording, str(device)) if device.type == "cuda" else 0,
         has_checks=observer.reads_on_host,
@@ -112,17 +117,13 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
         backward_at=max(profile.backwards, key=lambda stack: [offset for _, offset in stack], default=()),
         given_shapes=given_shapes,
         made_shapes={t.shape for t in (*new, *_new_tensors([before.args.value, before.kwargs.value], recorder))},
+        doubt=next(iter(profile.doubts), None),
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,
     )
     for tensor in new if warmup.differentiable else ():
         if tensor.grad_fn is not None:
             tensor.grad_fn.register_prehook(functools.partial(warmup.note_backward, weakref.ref(tensor)))
     return result, warmup, recorder
-
-
-def _numpy_state() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return keys[0], *rest  # type: ignore[index]
 
 
 def _new_tensors(value: Any, recorder: Recorder) -> list[Tensor]:

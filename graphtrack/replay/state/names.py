@@ -6,6 +6,7 @@ from typing import Any
 
 from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state.mentions import Keys, Mentions, mentions_of, merge_keys
+from graphtrack.replay.state.readings import Readings
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class Names:
     keys: dict[str, Keys] = field(default_factory=dict)
     globals: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # a namespace, the names read
     reflected: set[type] = field(default_factory=set)  # types of which any attribute may have been used
+    readings: Readings = field(default_factory=Readings)
     traced: bool = False  # a callee went through torch.compile, so code had its effect without running
     runs_backward: bool = False  # so `.grad` and tensor hooks are used, though no code names them
     takes_gradients: bool = False  # with `autograd.grad`, which runs the hooks of its inputs
@@ -29,7 +31,7 @@ class Names:
     @property
     def size(self) -> int:
         flags = self.traced + self.runs_backward + self.takes_gradients
-        return len(self.codes) + len(self.loaded) + len(self.reflected) + flags
+        return len(self.codes) + len(self.loaded) + len(self.reflected) + len(self.readings.readers) + flags
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> Mentions:
         mentions = mentions_of(code)

@@ -123,6 +123,10 @@ class _SlotWalk:
             self.region(sys.modules.get(name), name)
         for name, hooks in nn_modules.global_hooks().items():
             self.expand(self.root(hooks, name, Kind.DICT), None)
+        if (readings := self.names.readings).readers:
+            asked = self.root(readings, "a setting of the process", Kind.OBJECT)
+            for path, reader in list(readings.readers.values()):
+                self.add(asked, "read", reader, reader(readings), path)
 
     # Regions.
 

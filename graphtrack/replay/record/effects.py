@@ -1,0 +1,205 @@
+"""Judges what the program's own code calls: it is pure, or what it reads gets a guard, or it is an obstacle."""
+
+import contextlib
+import functools
+import os
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from graphtrack.compat import switches
+from graphtrack.observe import frames
+from graphtrack.observe.bytecode import Instruction, decode
+from graphtrack.observe.sites import is_library, site_at
+from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, Obstacle, stack_of
+from graphtrack.replay.record import purity
+from graphtrack.replay.record.balance import Balance
+from graphtrack.replay.record.purity import Purity
+from graphtrack.replay.state.readings import Readings
+from graphtrack.replay.state.slots import Slot, is_value
+
+_BACKENDS = os.path.join("torch", "backends", "")
+_THREAD_SWITCHES = {"_set_grad_enabled": "grad mode", "set_autocast_enabled": "autocast"}
+
+
+def name_of(frame: FrameType) -> str:
+    return purity.full_name(str(frame.f_globals.get("__name__")), frame.f_code.co_qualname)
+
+
+def own_caller(frame: FrameType | None) -> FrameType | None:
+    """The frame of the program's own code on whose behalf `frame` runs, if no library has a say in between."""
+    while frame is not None and is_library(file := frame.f_code.co_filename):
+        if file != "<string>" and purity.of_name(name_of(frame)) is not Purity.FORWARDS:  # as a dataclass's `__init__`
+            return None
+        frame = frame.f_back
+    return frame
+
+
+class Effects:
+    """`refuse` gets each obstacle before its effect happens, and may raise."""
+
+    def __init__(self, readings: Readings, balance: Balance, refuse: Callable[[Obstacle], None]) -> None:
+        self._readings, self._balance, self._refuse = readings, balance, refuse
+
+    def refuse_call(self, name: str) -> None:
+        self._refuse(_obstacle_for(name))
+
+    # Functions that are written in Python.
+
+    def enter(self, frame: FrameType, verdict: Purity) -> None:
+        """`frame` is of a library's function that is not pure, and has just begun."""
+        if (caller := own_caller(frame.f_back)) is None:
+            return
+        name = name_of(frame)
+        if verdict is Purity.READS:
+            self._read(name, frame.f_locals)
+        elif name == "warnings._showwarnmsg":
+            self._warn(frame)
+        elif not (name == "random.SystemRandom.getrandbits" and _passes_a_seed(caller)):
+            self.refuse_call(_outermost(frame, caller))
+
+    def _read(self, name: str, given: dict[str, Any]) -> None:
+        owner: Any = given.get("self")
+        if name == "os._Environ.__getitem__":
+            with contextlib.suppress(TypeError):
+                get, key = owner._data.get, owner.encodekey(given["key"])
+                self._readings.add((name, key), f"os.environ[{given['key']!r}]", lambda _: get(key))
+        elif name == "logging.Logger.isEnabledFor":
+            is_enabled, level = owner.isEnabledFor, given["level"]
+            path = f"getLogger({owner.name!r}).isEnabledFor({level})"
+            self._readings.add((owner, level), path, lambda _: is_enabled(level))
+        elif name == "logging.Logger.getEffectiveLevel":
+            path = f"getLogger({owner.name!r}).getEffectiveLevel()"
+            self._readings.add(owner, path, lambda _: owner.getEffectiveLevel())
+        else:
+            self._read_filters()
+
+    def _read_filters(self) -> None:
+        """A warning that is not shown stays so while the filters do. `catch_warnings` makes a new list of them."""
+        self._readings.add(warnings, "warnings.filters", lambda _: hash((id(warnings.filters), *warnings.filters)))
+
+    def _warn(self, frame: FrameType) -> None:
+        shown = frame.f_locals["msg"]
+        try:
+            self.refuse_call("warnings.warn")
+        except Obstacle:  # it is not shown after all, so the real call has to
+            for above in frames.stack(frame):
+                above.f_globals.get("__warningregistry__", {}).pop(
+                    (str(shown.message), shown.category, shown.lineno), None
+                )
+            raise
+
+    def check_mentions(self, frame: FrameType) -> None:
+        """Of the program's own code: `map(print, rows)` calls `print` with no event."""
+        code = frame.f_code
+        if purity.CALL_FROM_C.isdisjoint(code.co_names):
+            return
+        for found, value in _passed_globals(frame):
+            if (name := _effect_of(value)) is not None and found.start is not None:
+                site = site_at(code.co_filename, found.start[0] or 0, code.co_name)
+                self._refuse(_obstacle_for(name, site=site, stack=(*stack_of(frame)[:-1], (code, found.offset))))
+
+    # Functions that are written in C.
+
+    def call(self, callee: Any, name: str, verdict: Purity) -> None:
+        """The program's own code is about to call a function that is not pure."""
+        if verdict is not Purity.READS:
+            self.refuse_call(name)
+        elif name == "warnings.warn":
+            self._read_filters()
+        else:
+            self._readings.add(name, f"{callee.__name__}()", lambda _: callee())
+
+    def call_torch(self, frame: FrameType, name: str) -> None:
+        """Any code is about to call `torch._C.<name>`."""
+        if name in _THREAD_SWITCHES:
+            self._balance.note_place(_THREAD_SWITCHES[name], frame)
+        changed, read = switches.set_by(name), switches.read_by(name)
+        if changed == () and not read:
+            return
+        is_direct = _BACKENDS in frame.f_code.co_filename or own_caller(frame) or own_caller(frame.f_back)
+        for switch in (*(changed or ()), *read) if is_direct or not read else ():
+            try:
+                value = switch.get()
+            except (TypeError, RuntimeError):  # it is about something that it has to be given
+                changed = None if changed else changed
+                continue
+            if changed:
+                self._balance.note_switch(switch)
+                self._balance.note_place(switch.name, frame)
+            if switch.needs_guard and is_direct:
+                self._readings.add(switch.get, switch.name.strip("`"), _reader(switch.get, is_value(value)))
+        if changed is None and is_direct and frame.f_code.co_name not in ("__enter__", "__exit__"):
+            self.refuse_call(f"torch._C.{name}")
+
+    @contextlib.contextmanager
+    def watching_partials(self, slots: list[Slot]) -> Iterator[None]:
+        """A `functools.partial` calls its function with no event, so one that has an effect gets a go-between."""
+        partials: Any = (slot.value for slot in slots if type(slot.value) is functools.partial)
+        found = {id(each): (each, each.func, name) for each in partials if (name := _effect_of(each.func))}
+        thread = threading.get_ident()
+
+        def announce(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+            def announced(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() == thread:
+                    self.refuse_call(name)
+                return function(*args, **kwargs)
+
+            return announced
+
+        try:
+            for each, function, name in found.values():
+                each.__setstate__((announce(function, name), each.args, each.keywords, vars(each)))
+            yield
+        finally:
+            for each, function, _ in found.values():
+                each.__setstate__((function, each.args, each.keywords, vars(each)))
+
+
+def _obstacle_for(name: str, **place: Any) -> Obstacle:
+    if name.startswith("random.SystemRandom"):
+        return Obstacle("it asks the system for random bits, as an unseeded generator does", DRAW_OUTSIDE, **place)
+    if name.startswith("random."):
+        return Obstacle("it draws from Python's `random`", DRAW_OUTSIDE, **place)
+    name = name.removeprefix("builtins.").replace("io.open", "open").replace("posix.", "os.")
+    return Obstacle(f"it calls `{name}`, which a replay would not", MOVE_OUT, **place)
+
+
+def _reader(get: Callable[[], Any], is_plain: bool) -> Callable[[Any], Any]:
+    return (lambda _: get()) if is_plain else (lambda _: repr(get()))
+
+
+def _effect_of(value: Any) -> str | None:
+    if type(value) is not types.BuiltinFunctionType:
+        return None
+    return name if purity.of_name(name := purity.name_of_builtin(value)) is Purity.EFFECT else None
+
+
+def _outermost(frame: FrameType, caller: FrameType) -> str:
+    """The name of the function that `caller` called, which is the one that the user knows."""
+    while frame.f_back is not caller and frame.f_back is not None and frame.f_back.f_code.co_filename != "<string>":
+        frame = frame.f_back
+    return name_of(frame)
+
+
+def _passes_a_seed(caller: FrameType) -> bool:
+    """`RandomState(0)` asks the system for a seed too, and then replaces that."""
+    before = [found for found in decode(caller.f_code) if found.offset < caller.f_lasti and found.op != "PRECALL"]
+    return bool(before) and before[-1].op in ("LOAD_CONST", "LOAD_SMALL_INT") and type(before[-1].argument) is int
+
+
+def _passed_globals(frame: FrameType) -> Iterator[tuple[Instruction, Any]]:
+    """The globals, and their modules' attributes, that the frame's code mentions without calling them."""
+    instructions = decode(frame.f_code)
+    called = {found.start for found in instructions if found.op.startswith("CALL")}
+    for at, found in enumerate(instructions):
+        if found.op == "LOAD_GLOBAL" and found.start not in called:
+            value = frame.f_globals.get(found.argument, frame.f_builtins.get(found.argument))
+            for step in instructions[at + 1 :]:
+                if step.op != "LOAD_ATTR" or type(value) not in (types.ModuleType, type):
+                    break
+                value = vars(value).get(step.argument)
+            yield found, value
