@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -90,6 +92,18 @@ def without_cudnn_benchmark() -> Iterator[None]:
         yield
     finally:
         _C._set_cudnn_benchmark(previous)
+
+
+@contextlib.contextmanager
+def without_empty_graph_warning() -> Iterator[None]:
+    """`catch_warnings` would make the program show again each warning that it shows only once."""
+    filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()
+    filters.insert(0, ignoring := ("ignore", re.compile("The CUDA Graph is empty"), Warning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset them
+            filters.remove(ignoring)
 
 
 def recover_from_invalid_capture(device: torch.device, pool: PoolHandle) -> None:

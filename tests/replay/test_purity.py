@@ -1,9 +1,9 @@
 """What a call runs is pure, or guarded, or runs for real: so each effect happens once for each call."""
 
-import cProfile
 import collections
 import contextlib
 import contextvars
+import cProfile
 import dataclasses
 import datetime
 import functools
@@ -293,7 +293,7 @@ def test_a_view_that_cannot_be_taken_is_no_obstacle(bench):
 HOST_READS = {
     "FloatTensor": lambda x: torch.FloatTensor([x.sum(), x.max()]),
     "LongTensor": lambda x: torch.LongTensor([x.sum().long()]),
-    "an index list": lambda x: x[[x.min().long(), 1]],
+    "an index list": lambda x: x[None][:, [x.min().long(), 1]] + 0,
     "a new generator": lambda x: x + torch.rand(8, device=x.device, generator=torch.Generator(x.device)),
 }
 

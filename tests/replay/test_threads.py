@@ -1,5 +1,6 @@
 """No lock is held over an eager call, no call waits for ever, and a forked child finds every lock free."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import graphtrack
+from graphtrack.compat import profile_hook
 from graphtrack.memory import deferred
 from graphtrack.replay.runtime import locking
 
@@ -28,6 +30,17 @@ def impatient(monkeypatch):
     monkeypatch.setattr(locking, "PATIENCE_SECONDS", 0.2)
 
 
+@contextlib.contextmanager
+def unseen():
+    """Waiting is an obstacle, so a capture waits only in code that its profile hook does not see."""
+    restore = profile_hook.restorer()
+    profile_hook.install(None)
+    try:
+        yield
+    finally:
+        restore()
+
+
 class Gate:
     """Stops the thread that is in the `turn`th call of a function, until the gate is opened."""
 
@@ -40,8 +53,9 @@ class Gate:
     def __call__(self):
         self._turns -= 1
         if not self._turns:
-            self.reached.set()
-            assert self._opened.wait(TIMEOUT)
+            with unseen():
+                self.reached.set()
+                assert self._opened.wait(TIMEOUT)
 
 
 def test_warm_ups_and_eager_calls_of_one_wrapper_run_side_by_side(bench, others):
@@ -68,8 +82,9 @@ def test_a_capture_that_joins_a_thread_which_calls_a_wrapper_is_refused_by_name(
 
     @graphtrack.capture
     def outer(x):
-        (thread := threading.Thread(target=call_inner)).start()
-        thread.join()
+        with unseen():
+            (thread := threading.Thread(target=call_inner)).start()
+            thread.join()
         return x * 2
 
     with pytest.warns(graphtrack.GraphtrackWarning, match=r"waits for a thread(?s:.*)thread.join\(\)"):

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphtrack.compat import switches
 from graphtrack.compat.switches import Switch
@@ -26,6 +27,9 @@ class Balance:
 
     def __init__(self, names: Names, slots: list[Slot], *, undoes: bool) -> None:
         self._names, self._slots, self._undoes = names, slots, undoes
+        for slot in slots if undoes and names.readings.readers else ():
+            if slot.step == "read" and slot.path == "cudnn_benchmark":  # a capture has it off, unless the call asks
+                torch.backends.cudnn.benchmark = slot.value
         self._before = {switch: switch.get() for switch in switches.ALWAYS}
         self._context = contextvars.copy_context()
         self._numpy = np.random.get_state()

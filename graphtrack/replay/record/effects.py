@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import types
 import warnings
@@ -18,11 +19,18 @@ from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, Obstacle, stack_o
 from graphtrack.replay.record import purity
 from graphtrack.replay.record.balance import Balance
 from graphtrack.replay.record.purity import Purity
+from graphtrack.replay.state.mentions import catches
 from graphtrack.replay.state.readings import Readings
 from graphtrack.replay.state.slots import Slot, is_value
 
 _BACKENDS = os.path.join("torch", "backends", "")
 _THREAD_SWITCHES = {"_set_grad_enabled": "grad mode", "set_autocast_enabled": "autocast"}
+# With the errors that the code has to name, for its `try` to be about that op.
+_FAIL_ON_VALUES = {
+    "aten._linalg_check_errors.default": set(),
+    "aten.multinomial.default": {"RuntimeError", "Exception"},
+    "aten.index.Tensor": {"IndexError"},
+}
 
 
 def name_of(frame: FrameType) -> str:
@@ -84,7 +92,7 @@ class Effects:
     def _warn(self, frame: FrameType) -> None:
         shown = frame.f_locals["msg"]
         try:
-            self.refuse_call("warnings.warn")
+            self._refuse(_obstacle_for("warnings.warn", retry=True))  # it may be shown only once
         except Obstacle:  # it is not shown after all, so the real call has to
             for above in frames.stack(frame):
                 above.f_globals.get("__warningregistry__", {}).pop(
@@ -157,6 +165,17 @@ class Effects:
         finally:
             for each, function, _ in found.values():
                 each.__setstate__((function, each.args, each.keywords, vars(each)))
+
+
+def check_fallback(op: str) -> None:
+    """Of an op on the CPU. If a replay's op raises, the `except` around it is not there."""
+    if op not in _FAIL_ON_VALUES:
+        return
+    for code, offset in stack_of(sys._getframe()):
+        errors = _FAIL_ON_VALUES[op]
+        if not is_library(code.co_filename) and (not errors or errors & {*code.co_names}) and catches(code, offset):
+            remedy = "Put the `try` around the call of the wrapper."
+            raise Obstacle(f"`{op}` may fail on other values, inside a `try`", remedy)
 
 
 def _obstacle_for(name: str, **place: Any) -> Obstacle:

@@ -20,7 +20,7 @@ from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.observe.sites import user_site
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
-from graphtrack.replay.record import rules
+from graphtrack.replay.record import effects, rules
 from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.stand_ins import StandIns
@@ -248,6 +248,7 @@ class CaptureObserver(Watcher):
             return self._run_cuda(call, tensors, self._cuda)
         if call.kind == "launch" or call.is_collective:
             raise Obstacle(f"`{call.name}` cannot be recorded on the CPU", MOVE_OUT)
+        effects.check_fallback(call.name)
         return self.host.perform(call, self)
 
     def _check_tensors(self, call: Call, tensors: list[Tensor]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -158,8 +157,7 @@ class CudaPool:
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         torch.cuda.set_stream(self.streams.capture)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            with graphs.without_empty_graph_warning():
                 graph.capture_end()
         except RuntimeError as error:
             self.broken = True
