@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+from torch.backends import mha
 
 from graphtrack.compat import modes
 
@@ -55,10 +56,11 @@ ALWAYS = (
     Switch("the torch function modes", _C._len_torch_function_stack),
     Switch("the dispatch modes", modes.dispatch_depth),
     Switch("the saved-tensor hooks", lambda: modes.saved_tensor_hooks() is None),
+    Switch("the attention fast path", mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     Switch("forward-mode AD", lambda: forward_ad._current_level),
 )
 _COVERED = re.compile(r"_set_(fwd_)?grad_enabled|set_autocast_|_set_default_dtype|_set_(multithreading|view_replay)")
-_GUARDED = re.compile(r"sdp|tf32|matmul_precision|setDevice|fp16_accumulation")
+_GUARDED = re.compile(r"sdp|tf32|setDevice|fp16_accumulation")
 _SETTER = re.compile(r"(?<![a-zA-Z])set(?=_|[A-Z])")
 STREAM = Switch("the current stream", torch.cuda.current_stream, torch.cuda.set_stream)
 _IRREGULAR = {

@@ -51,9 +51,9 @@ class Gate:
         self.open = self._opened.set
 
     def __call__(self):
-        self._turns -= 1
-        if not self._turns:
-            with unseen():
+        with unseen():
+            self._turns -= 1
+            if not self._turns:
                 self.reached.set()
                 assert self._opened.wait(TIMEOUT)
 
@@ -80,7 +80,7 @@ def test_a_capture_that_joins_a_thread_which_calls_a_wrapper_is_refused_by_name(
     def call_inner():
         seen.append(inner(x))
 
-    @graphtrack.capture
+    @graphtrack.capture(split=False)
     def outer(x):
         with unseen():
             (thread := threading.Thread(target=call_inner)).start()

@@ -1,7 +1,9 @@
 """Judges what the program's own code calls: it is pure, or what it reads gets a guard, or it is an obstacle."""
 
+import collections
 import contextlib
 import functools
+import logging
 import os
 import sys
 import threading
@@ -24,6 +26,7 @@ from graphtrack.replay.state.readings import Readings
 from graphtrack.replay.state.slots import Slot, is_value
 
 _BACKENDS = os.path.join("torch", "backends", "")
+_HOLDERS = {functools.partial: "func", collections.defaultdict: "default_factory"}
 _THREAD_SWITCHES = {"_set_grad_enabled": "grad mode", "set_autocast_enabled": "autocast"}
 # With the errors that the code has to name, for its `try` to be about that op.
 _FAIL_ON_VALUES = {
@@ -86,8 +89,15 @@ class Effects:
             self._read_filters()
 
     def _read_filters(self) -> None:
-        """A warning that is not shown stays so while the filters do. `catch_warnings` makes a new list of them."""
-        self._readings.add(warnings, "warnings.filters", lambda _: hash((id(warnings.filters), *warnings.filters)))
+        """A warning that is not shown stays so while the filters do."""
+        known: list[Any] = [None, 0]
+
+        def read(_: object) -> Any:
+            if warnings.filters != known[0]:  # hashing them takes microseconds
+                known[:] = list(warnings.filters), hash(tuple(warnings.filters))
+            return known[1]
+
+        self._readings.add(warnings, "warnings.filters", read)
 
     def _warn(self, frame: FrameType) -> None:
         shown = frame.f_locals["msg"]
@@ -128,7 +138,7 @@ class Effects:
         changed, read = switches.set_by(name), switches.read_by(name)
         if changed == () and not read:
             return
-        is_direct = _BACKENDS in frame.f_code.co_filename or own_caller(frame) or own_caller(frame.f_back)
+        is_direct = own_caller(frame) or own_caller(frame.f_back) or (changed and _BACKENDS in frame.f_code.co_filename)
         for switch in (*(changed or ()), *read) if is_direct or not read else ():
             try:
                 value = switch.get()
@@ -143,28 +153,42 @@ class Effects:
         if changed is None and is_direct and frame.f_code.co_name not in ("__enter__", "__exit__"):
             self.refuse_call(f"torch._C.{name}")
 
+    # What has no event.
+
+    def read_loggers(self, slots: list[Slot], own: set[str]) -> None:
+        """No slot lies inside a logger, whose attributes the program's own code may read all the same."""
+        for name in sorted(own & {"level", "disabled"}):
+            for logger in (slot.value for slot in slots if issubclass(type(slot.value), logging.Logger)):
+                path = f"getLogger({logger.name!r}).{name}"
+                self._readings.add((logger, name), path, _reader(functools.partial(getattr, logger, name)))
+
     @contextlib.contextmanager
-    def watching_partials(self, slots: list[Slot]) -> Iterator[None]:
-        """A `functools.partial` calls its function with no event, so one that has an effect gets a go-between."""
-        partials: Any = (slot.value for slot in slots if type(slot.value) is functools.partial)
-        found = {id(each): (each, each.func, name) for each in partials if (name := _effect_of(each.func))}
+    def watching_holders(self, slots: list[Slot]) -> Iterator[None]:
+        """A `partial` or a `defaultdict` calls its function from C, so one that has an effect gets a go-between."""
+        holders = {id(slot.value): slot.value for slot in slots if type(slot.value) in _HOLDERS}.values()
+        held = [(holder, getattr(holder, _HOLDERS[type(holder)])) for holder in holders]
+        found = [(holder, function, name) for holder, function in held if (name := _effect_of(function))]
         thread = threading.get_ident()
 
-        def announce(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-            def announced(*args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() == thread:
-                    self.refuse_call(name)
-                return function(*args, **kwargs)
-
-            return announced
+        def announced(function: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                self.refuse_call(name)
+            return function(*args, **kwargs)
 
         try:
-            for each, function, name in found.values():
-                each.__setstate__((announce(function, name), each.args, each.keywords, vars(each)))
+            for holder, function, name in found:
+                _hold(holder, functools.partial(announced, function, name))
             yield
         finally:
-            for each, function, _ in found.values():
-                each.__setstate__((function, each.args, each.keywords, vars(each)))
+            for holder, function, _ in found:
+                _hold(holder, function)
+
+
+def _hold(holder: Any, function: Callable[..., Any]) -> None:
+    if type(holder) is functools.partial:
+        holder.__setstate__((function, holder.args, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+    else:
+        holder.default_factory = function
 
 
 def check_fallback(op: str) -> None:
@@ -187,8 +211,14 @@ def _obstacle_for(name: str, **place: Any) -> Obstacle:
     return Obstacle(f"it calls `{name}`, which a replay would not", MOVE_OUT, **place)
 
 
-def _reader(get: Callable[[], Any], is_plain: bool) -> Callable[[Any], Any]:
-    return (lambda _: get()) if is_plain else (lambda _: repr(get()))
+def _reader(get: Callable[[], Any], is_plain: bool = True) -> Callable[[Any], Any]:
+    def read(_: object) -> Any:
+        try:
+            return get() if is_plain else repr(get())
+        except RuntimeError:  # TF32's older getters, after a use of the newer setter
+            return None
+
+    return read
 
 
 def _effect_of(value: Any) -> str | None:

@@ -85,7 +85,8 @@ class Profile:
     def __enter__(self) -> "Profile":
         self.balance = Balance(self.names, self._slots, undoes=self._capturing)
         self._effects = effects.Effects(self.names.readings, self.balance, self._refuse_effect)
-        self._cleanup.enter_context(self._effects.watching_partials(self._slots))
+        self._effects.read_loggers(self._slots, self.names.own)
+        self._cleanup.enter_context(self._effects.watching_holders(self._slots))
         self._restore = profile_hook.restorer()
         gc.callbacks.insert(0, self._pause)
         gc.callbacks.append(self._resume)
@@ -220,7 +221,11 @@ class Profile:
             if name in ("manual_seed", "seed"):
                 self._refuse("it seeds a random generator", "Seed it before the call.")
             elif name in ("get_state", "set_state", "set_offset"):
+                if name == "set_state" and "rewinds" not in self.seen:  # so not to a state that the call has saved
+                    self._refuse("it sets a random generator's state", "Set it before the call.")
                 self.seen.add("rewinds")
+            elif name in ("initial_seed", "get_offset") and effects.own_caller(frame):
+                self._effects.refuse_call(f"Generator.{name}")
         elif name in _WAITS or (name in ("synchronize", "query") and issubclass(kind, torch.Stream | torch.Event)):
             self._refuse("it waits for the device", MOVE_OUT)
         elif name in ("record", "wait") and id(owner) in self._events:
@@ -283,7 +288,8 @@ class Profile:
         if self._capturing:
             self.obstacle = self.obstacle or obstacle
             raise self.obstacle.bare()
-        self.obstacles.add(obstacle)
+        if not obstacle.retry:
+            self.obstacles.add(obstacle)
         # A `finally` or an `__exit__` would run as the failed capture unwinds, and again in the real call.
         if any(code.co_exceptiontable and not is_library(code.co_filename) for code, _ in obstacle.stack):
             self.doubts.append(obstacle)
