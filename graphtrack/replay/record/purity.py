@@ -61,7 +61,8 @@ _ENTRIES = {
         numpy.fromfile numpy.ndarray.tofile numpy.ndarray.dump numpy.memmap numpy.lib._npyio_impl
         torch.serialization.load torch.cuda.memory torch.accelerator.memory torch.profiler.profiler
         torch.autograd.profiler.profile torch.random.initial_seed torch.cuda.random.initial_seed
-        torch._tensor_str.set_printoptions torch.cuda.utilization torch.cuda.memory_usage torch.cuda.streams.Event.elapsed_time
+        torch._tensor_str.set_printoptions
+        torch.cuda.utilization torch.cuda.memory_usage torch.cuda.streams.Event.elapsed_time
     """,
 }
 TABLE = {name: purity for purity, names in _ENTRIES.items() for name in names.split()}
