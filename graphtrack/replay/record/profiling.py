@@ -19,7 +19,7 @@ from graphtrack.compat.dispatcher import never_compiled
 from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
 from graphtrack.replay.eager_mark import MARKED
-from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
+from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
 from graphtrack.replay.record import effects, purity, rules
 from graphtrack.replay.record.balance import Balance
 from graphtrack.replay.record.purity import Purity
@@ -233,7 +233,7 @@ class Profile:
         elif name in ("_pack_padded_sequence", "_pad_packed_sequence") and self._host:
             self._refuse("packing sequences gives a shape that depends on the data", MOVE_OUT)
         elif issubclass(kind, random.Random):
-            self._refuse("it draws from Python's `random`", DRAW_OUTSIDE)
+            self._effects.refuse_call(f"random.{name}")
         elif name in ("register_hook", "register_prehook"):
             self.seen.add("hooks")
         elif kind is contextvars.ContextVar:
