@@ -59,7 +59,8 @@ class Balance:
                 switch.put(before)
             yield self._obstacle(f"it changes {switch.name}, and leaves that so", switch.name)
         here, other, self._context = contextvars.copy_context(), self._context, contextvars.Context()
-        for variable in {*here, *other}:
+        # A compiler, which the hook does not follow, sets some as it first runs.
+        for variable in (each for each in {*here, *other} if self._undoes or each in self._places):
             if here.get(variable, ABSENT) is not other.get(variable, ABSENT):
                 yield self._obstacle(f"it sets `{variable.name}`, a context variable", variable)
         if _digest(self._numpy) != _digest(np.random.get_state()):
