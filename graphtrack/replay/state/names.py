@@ -13,6 +13,7 @@ from graphtrack.observe.children import attribute
 from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state import libraries
 from graphtrack.replay.state.mentions import Chain, Keys, Mentions, mentions_of, merge_keys
+from graphtrack.replay.state.readings import Readings
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class Names:
     classes: dict[int, type] = field(default_factory=dict)  # torch's, whose methods have run
     nested: set[int] = field(default_factory=set)  # the code of functions that the call itself defines
     stores_items: bool = False  # the user's code does
+    readings: Readings = field(default_factory=Readings)
     traced: bool = False  # a callee went through torch.compile, so code had its effect without running
     runs_backward: bool = False  # so `.grad` and tensor hooks are used, though no code names them
     takes_gradients: bool = False  # with `autograd.grad`, which runs the hooks of its inputs
@@ -43,7 +45,7 @@ class Names:
     @property
     def size(self) -> int:
         flags = self.traced + self.runs_backward + self.takes_gradients
-        tables = self.codes, self.loaded, self.reflected, self.tagged, self.imports
+        tables = self.codes, self.loaded, self.reflected, self.tagged, self.imports, self.readings.readers
         return sum(map(len, tables)) + sum(len(read) for _, read in list(self.globals.values())) + flags
 
     def add(self, code: CodeType, namespace: dict[str, Any]) -> Mentions:
