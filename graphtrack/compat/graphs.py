@@ -41,6 +41,11 @@ def private_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle.value or 0, device)
 
 
+def is_external(stream: torch.cuda.Stream) -> bool:
+    """Whether someone other than torch made the stream, and may destroy it. Its handle then serves as its id."""
+    return bool(stream.cuda_stream) and stream.stream_id == stream.cuda_stream
+
+
 @contextlib.contextmanager
 def allocating_in(device: torch.device, pool: PoolHandle) -> Iterator[None]:
     """Route the current stream's allocations to `pool`. Each use takes a reference, for `release_pool` to drop."""
@@ -107,6 +112,6 @@ def recover_from_invalid_capture(device: torch.device, pool: PoolHandle) -> None
 _IS_CAPTURING = ThreadPatch("torch.cuda.graphs", "", "_cuda_isCurrentStreamCapturing")
 
 
-def answering_capturing(answer: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
-    """Have `torch.cuda.is_current_stream_capturing()` say yes on this thread whenever `answer` does."""
-    return _IS_CAPTURING.around(lambda real: answer() or (torch.cuda.is_initialized() and real()))
+def answering_capturing(answer: Callable[[Callable[[], bool]], bool]) -> contextlib.AbstractContextManager[None]:
+    """Have `torch.cuda.is_current_stream_capturing()` call `answer` on this thread, with a way to the truth."""
+    return _IS_CAPTURING.around(lambda real: answer(lambda: torch.cuda.is_initialized() and real()))

@@ -1,5 +1,6 @@
 """A short way through the observer for most ops: those that give a result or a view, or update their first argument."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class FastObserver(Observer):
         super().__init__(recorder)
         self._device: torch.device | None = None
         self._stream: int | None = None
+        self.around_fast_ops: contextlib.AbstractContextManager[None] | None = None  # those that touch bytes
         self._plain: set[int] = set()  # the serial numbers of the storages of dense tensors on that device
 
     def allow_fast_path(self, device: torch.device | None, stream: int | None = None) -> None:
@@ -103,7 +105,11 @@ class FastObserver(Observer):
             if not is_placed:
                 return self.on_operator(op, types, args, kwargs or {})
 
-            result = fast.function(*args, **kwargs) if kwargs else fast.function(*args)
+            if self.around_fast_ops is not None and fast.touches_bytes:
+                with self.around_fast_ops:
+                    result = fast.function(*args, **(kwargs or {}))
+            else:
+                result = fast.function(*args, **kwargs) if kwargs else fast.function(*args)
             recorder, step = self.recorder, next_step()
             for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
                 try:

@@ -23,7 +23,7 @@ def capture(**options: Any) -> Callable[[Callable[..., Any]], Graphed]: ...
 def capture(*given: Any, **options: Any) -> Any:
     """Replay a function, a method or a module from graphs, with the results and effects of an eager call.
 
-    Options: `warmup`, `strict`, `split`, `shared`, `buckets`, `max_graphs` and `dump`; see docs/capture.md.
+    Options: `warmup`, `strict`, `split`, `shared`, `buckets`, `max_graphs`, `verify` and `dump`; see docs/capture.md.
     Raises `GraphtrackError` for a bad option. What no graph can hold runs for real, and the rest is graphed around
     it. If that leaves most of a call eager, there is one `GraphtrackWarning`.
 

@@ -18,6 +18,7 @@ from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.plan import wording
 from graphtrack.replay.plan.replay_plan import ReplayPlan
 from graphtrack.replay.runtime.pool import Need
+from graphtrack.replay.verification import Verifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class CachedGraph:
             (plan.need, plan.owner, plan.groups) if plan else (Need(), None, set[str]())
         )
         self.replays = 0
+        self.verifier: Verifier | None = None
         self.ended: str | None = None  # why
         self.only_lost_its_pool = False  # so it can be captured again with no warm-up
         self._watches = [self._watch(reference(), name) for reference, name in watched]
@@ -66,6 +68,7 @@ class CachedGraph:
         if self.ended is None:
             self.ended, self.only_lost_its_pool = why, only_lost_its_pool
             self.run, self.swap, self.plan, self._recorder, self._watches = never, never, None, None, []
+            self.verifier = None
 
     def recorders(self) -> list[Recorder]:
         """The capture's recorder, and one with the replays' outputs that are small views of large storages."""

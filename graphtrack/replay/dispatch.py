@@ -31,11 +31,13 @@ from graphtrack.replay.pipeline import capture_graph, refusal
 from graphtrack.replay.recapture_policy import WarmState
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.trace import Job
+from graphtrack.replay.record.transcript import Transcript
 from graphtrack.replay.record.warmup import Warmup, note_uses, warm_up
 from graphtrack.replay.runtime import locking
 from graphtrack.replay.runtime.pool import Lessee
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.snapshot import Snapshot, Subject
+from graphtrack.replay.verification import Verifier
 
 _NEW_SIGNATURES = 32  # in a row, before new ones stop being observed
 _SELDOM = "Keep what it reads the same from call to call, or raise `max_graphs`."
@@ -93,7 +95,10 @@ class Dispatcher:
         self.subject, self.options, self.lock, self.history = subject, options, turns.lock, history
         self._turns, self._real_calls, self._cutter, self._parts = turns, turns.real_calls, cutter, parts
         self.cache = GraphCache(subject, options.max_graphs)
-        self.last = CachedGraph()
+        self.last = self.first_try = CachedGraph()  # the wrapper tries the latter itself, unless calls are verified
+        self._verify = options.verify_every()
+        self._warmups = max(options.warmup, 2 if self._verify else 0)  # a first call is no measure for the others
+        self._differed: set[object] = set()  # the lines at which a graph has failed verification
         self._wrap_backward = wrap_backward
         self._hints = Hints(subject, options.shared, cutter is not None and not options.strict)
         self._warmed: Recorder | None = None
@@ -105,6 +110,7 @@ class Dispatcher:
 
     def reset(self) -> None:
         self._hints, self._warmed = Hints(self.subject, self.options.shared, self._hints.can_split), None
+        self._differed.clear()
         self.cache.clear()
 
     def liveness(self) -> Liveness:
@@ -156,6 +162,8 @@ class Dispatcher:
         padding = self._padding(args, kwargs)
         graphs, policy = candidates = self.cache.find(signature.signature(args, kwargs, padding))
         for graph in itertools.chain(graphs, (graph for graph in graphs if graph.swap(args, kwargs) is True)):
+            if (verifier := graph.verifier) and not insist and verifier.is_due(graph.replays, args, kwargs):
+                return self._verifying(args, kwargs, padding, candidates, graph, verifier)
             if (result := graph.run(args, kwargs)) is not MISS:
                 self.cache.touch(candidates, graph)
                 return self._replayed(graph, result) if graph.obstacle is None else self._eagerly(graph.obstacle)
@@ -182,7 +190,7 @@ class Dispatcher:
         state = policy.visit(miss.snapshot, self._hints, miss.padding)
         if policy.backoff is not None and not was_backing_off and not insist:
             return self._eagerly(policy.backoff.obstacle, once="budget")
-        if state is None or not state.is_warm or not state.warmup.suffices(self.options.warmup):
+        if state is None or not state.is_warm or not state.warmup.suffices(self._warmups):
             if insist:
                 raise GraphtrackError(
                     f"`{self.subject.name}` was replayed in a checkpointed forward, and that graph is gone or no "
@@ -217,6 +225,8 @@ class Dispatcher:
             obstacle = rules.failed(error)
         else:
             if (result := (graph := state.graph).run(miss.args, miss.kwargs)) is not MISS:
+                if state.warmup.transcript is not None and graph.plan is not None:
+                    graph.verifier = Verifier(graph.plan, state.warmup.transcript, self._verify)
                 policy.note_capture(graph)
                 self.cache.add(miss.candidates, graph)
                 self.history.captured(policy.cause)
@@ -242,6 +252,8 @@ class Dispatcher:
 
     def _replayed(self, graph: CachedGraph, result: Any) -> Any:
         self.last = graph
+        if not self._verify:
+            self.first_try = graph
         graph.replays += 1
         self.history.replayed()
         return result
@@ -277,7 +289,8 @@ class Dispatcher:
 
     def _warm_up(self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints) -> Any:
         with interrupts.Held():
-            result, warmup, recorder = warm_up(hints, before := miss.snapshot)
+            before = miss.snapshot
+            result, warmup, recorder = warm_up(hints, before, Transcript(before) if self._verify else None)
             if miss.padding is not None:
                 result = _unpadded(result, miss, miss.padding, recorder)
             recorder.mark_outputs(dataflow.survivors(recorder.recording))
@@ -293,6 +306,39 @@ class Dispatcher:
                 if self._cutter is not None:
                     self._cutter.warmed_up(warmup)
         return result
+
+    def _verifying(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding | None, candidates: Candidates,
+        graph: CachedGraph, verifier: Verifier,
+    ) -> _RealCall:  # fmt: skip
+        seen, hints = padding.pad(args, kwargs) if padding else (args, kwargs), self._hints
+        miss = _Miss(args, kwargs, padding, candidates, hints.snapshot(*seen))
+        self.cache.touch(candidates, graph)
+        graph.replays += 1  # its capture was not wasted
+        # To the splitter, a part that is not replayed is one that has no graph.
+        self.history.replayed() if self.subject.is_part else self.history.ran_eagerly("to verify a graph")
+
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with interrupts.Held():
+                result, _, recorder = warm_up(hints, miss.snapshot, real := Transcript(miss.snapshot))
+                result = result if padding is None else _unpadded(result, miss, padding, recorder)
+                if (difference := verifier.difference(real)) is not None:
+                    self._drop(miss, graph, difference)
+            return result
+
+        return _RealCall(run)
+
+    def _drop(self, miss: _Miss, graph: CachedGraph, difference: Obstacle) -> None:
+        """The first time, the call is captured again. What differs twice would go on differing."""
+        graph.end("it failed verification")
+        with contextlib.suppress(locking.Stalled), locking.holding(self.lock):
+            if difference.site in self._differed:
+                self.cache.add(miss.candidates, refusal(self._hints.snapshot(miss.args, miss.kwargs), difference))
+            self._differed.add(difference.site)
+        message = difference.describe(f"`{self.subject.name}` failed verification, and its graph is dropped")
+        if self.options.strict:
+            raise GraphtrackError(message)
+        difference.warn(message)
 
     # Bookkeeping.
 

@@ -21,6 +21,16 @@ class Options(GainsFields):
     max_graphs: int = 64
     dump: Path | None = None
     split: bool = True
+    verify: int | None = None
+
+    def verify_every(self) -> int:
+        """0 for never. The variable is read in each process, and is not pickled."""
+        if self.verify is not None:
+            return self.verify
+        text = os.environ.get("GRAPHTRACK_VERIFY", "").strip() or "0"
+        if not (text.isascii() and text.isdecimal() and len(text) < 19):
+            raise GraphtrackError(f"GRAPHTRACK_VERIFY must be a number of calls, or 0 for never, not {text!r}.")
+        return int(text)
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Options))
@@ -34,6 +44,8 @@ def parse_options(given: Mapping[str, Any], *, also: tuple[str, ...] = ()) -> Op
     for name, least in (("warmup", 0), ("max_graphs", 1)):
         if type(value := values.get(name, least)) is not int or value < least:
             raise GraphtrackError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
+    if (verify := values.get("verify")) is not None and (type(verify) is not int or verify < 0):
+        raise GraphtrackError(f"`verify` must be a number of calls, or 0 for never, not {verify!r}.")
     for name in ("strict", "split"):
         if not isinstance(values.get(name, False), bool):
             raise GraphtrackError(f"`{name}` must be True or False, not {values[name]!r}.")

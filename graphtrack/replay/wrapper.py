@@ -83,7 +83,7 @@ class Graphed(Transparent):
         lock, is_stalled = self._lock, False
         try:  # as `locking.holding` does, which would cost a microsecond
             lock.acquire(False) or wait_for(lock)
-            graph = self._dispatcher.last
+            graph = self._dispatcher.first_try
             if (result := graph.run(args, kwargs)) is not MISS:
                 graph.replays += 1
                 self._history.replays += 1
@@ -223,7 +223,7 @@ def _lookup(module: Any, name: str) -> Any:
 
 
 def _wrap_backward(strict: bool, subject: Subject) -> Graphed:
-    return Graphed(subject, Options(strict=strict, max_graphs=8, split=False))
+    return Graphed(subject, Options(strict=strict, max_graphs=8, split=False, verify=0))
 
 
 def _wrap_part(options: Options, turns: Turns, subject: Subject, cutter: Cutter) -> tuple[Graphed, Dispatcher]:

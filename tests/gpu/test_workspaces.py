@@ -108,6 +108,6 @@ def test_a_call_with_no_matmul_takes_no_workspace_on_any_thread():
 @torch.no_grad()
 def test_a_matmul_that_only_the_capture_runs_gets_its_workspace(like_eager):
     def square(x):
-        return x @ x if torch.cuda.is_current_stream_capturing() else (x[:, :, None] * x).sum(1)
+        return x @ x if torch._C._cuda_isCurrentStreamCapturing() else (x[:, :, None] * x).sum(1)
 
     like_eager(lambda wrap: [*map(wrap(square), torch.randn(6, 4, 4, device="cuda"))])

@@ -69,7 +69,7 @@ def test_a_failed_capture_gives_its_memory_back(cuda):
 @pytest.mark.parametrize("stage", ["warm-up", "new pool", "growing pool", "inside the capture"])
 def test_running_out_of_memory_leaves_a_usable_wrapper(cuda, room_for, stage):
     def hungry(x, mib):
-        return wide(x, mib * (4 if greedy() and torch.cuda.is_current_stream_capturing() else 1))
+        return wide(x, mib * (4 if greedy() and torch._C._cuda_isCurrentStreamCapturing() else 1))
 
     x, flag = cuda.vector(), set()
     greedy = flag.__len__

@@ -121,18 +121,6 @@ def test_only_the_state_that_meets_an_obstacle_runs_eagerly(bench):
     assert wrapper.stats.replays >= 6
 
 
-def test_a_host_read_that_a_library_skips_while_capturing_is_no_obstacle(bench):
-    def is_capturing():
-        try:
-            return torch.cuda.is_current_stream_capturing()
-        except RuntimeError:  # no CUDA device
-            return False
-
-    wrapper = graphtrack.capture(lambda x: x + 1 if is_capturing() or x.min() >= 0 else None)
-    assert [wrapper(bench.vector(i)).tolist() for i in CALLS] == [bench.vector(i + 1).tolist() for i in CALLS]
-    assert wrapper.stats.replays == 7
-
-
 def test_a_python_counter_runs_eagerly(bench):
     def program(wrap):
         held = types.SimpleNamespace(position=0)

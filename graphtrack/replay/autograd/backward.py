@@ -120,6 +120,8 @@ class Backward:
             elif not keeps and activations.recycling:
                 activations.pool.evict()
             result: tuple[Tensor | None, ...] = (self._keeping if keeps else self._freeing)(*grads)
+            if activations.pool.cuda is not None:
+                activations.pool.cuda.streams.leave()
             return result
 
 

@@ -68,6 +68,8 @@ def _write_locked(source: Source, plan: ReplayPlan, targets: list[str]) -> None:
         if given.copy_back is not None:
             copies[given.device].append((given.copy_back, source.value(address_of(given.value))))
     _write_copies(source, copies)
+    if pool.cuda is not None:
+        source.body.append(f"if {streams}.is_external: {streams}.leave()")
     if plan.bumped:
         source.value(Expr(autograd.bump_versions, (Expr("tuple", plan.bumped),)))
     if plan.history is not None:

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import random
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from graphtrack.compat import autograd, cudnn, graphs, modes
 from graphtrack.compat.accumulators import accumulating_on_this_stream, has_gradient_hooks
 from graphtrack.compat.locks import new_lock
 from graphtrack.liveness import records
+from graphtrack.memory import deferred
 from graphtrack.memory.collector import uncollected
 from graphtrack.memory.layout import is_released
 from graphtrack.memory.segments import allocator_segments, segment_records
@@ -25,12 +25,13 @@ from graphtrack.observe.source import Variable
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.saving import Recycling, Saved, saving_into
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle
-from graphtrack.replay.record import rules
+from graphtrack.replay.record import rules, unseen_kernels
 from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.literals import watching_lists
 from graphtrack.replay.record.observers import CaptureObserver, CudaCapture
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.results import Results
+from graphtrack.replay.record.same_work import Askers, work_of
 from graphtrack.replay.record.stand_ins import Buffer, StandIns, lay_out
 from graphtrack.replay.record.trace import Autograd, Job, Trace, holds_a_buffer, survivors
 from graphtrack.replay.record.warmup import Warmup
@@ -138,6 +139,7 @@ class _Capturer:
             self.recorder, profile, self.stand_ins, self.resizes, self.cuda,
             name=name, tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
         )  # fmt: skip
+        self.askers = Askers(on_host=self.cuda is None)
         self.journal, self.saved = Journal(snapshot), weakref.WeakSet[Saved]()
         self.result: Any = None
         self.assignments: list[Assignment] = []
@@ -163,6 +165,7 @@ class _Capturer:
             with (
                 self.recycling.lending(self.pool, self.recorder) if self.recycling else contextlib.nullcontext(),
                 self._engine(),
+                graphs.answering_capturing(self.askers.answer),
                 lists,
                 modes.observable(),
                 resizing.skipping(self.resizes.skips),
@@ -201,14 +204,15 @@ class _Capturer:
 
     @contextlib.contextmanager
     def _engine(self) -> Iterator[None]:
-        if self.pool.cuda is None or self.cuda is None:
-            # Optimizers ask only to refuse; here it is for their ops to decide.
-            with graphs.answering_capturing(lambda: not rules.in_optimizer(sys._getframe())):
-                yield
+        if self.pool.cuda is None or self.cuda is None or (unseen := self.observer.unseen) is None:
+            yield
             return
         with self.pool.cuda.capture(self.cuda.graph, self.job.warmup.generators, self.cuda.workspaces):
             try:
+                unseen.begin()
+                self.observer.profile.on_pointer = unseen.note_pointer
                 yield
+                unseen.collect()
             except BaseException:
                 for stream in self.observer.side_streams:  # a capture cannot end with a stream left out
                     with contextlib.suppress(RuntimeError):
@@ -243,6 +247,30 @@ class _Capturer:
             raise Obstacle("a compiled callee has both CUDA and C++ kernels", "Keep its tensors on one device.")
         if "numpy" in seen:
             self.stand_ins.refuse_numpy()
+        self.askers.check(self.job.warmup.work, work_of(self.recorder.recording), ran_compiled=observer.ran_compiled)
+        if (unseen := observer.unseen) is not None:
+            observer.opaque |= bool(unseen.between_ops)
+            if unseen.may_use([range(b.address, b.address + b.nbytes) for b in self.stand_ins.buffers]):
+                seen.add("pointers")
+            buffers = [buffer for buffer in self.stand_ins.buffers if buffer.lead.slot not in self.job.padded]
+            unseen_kernels.check_stored_addresses(unseen, buffers, self.job.hints, self.job.snapshot)
+
+    def _check_launches(self) -> None:
+        """A launch on a stream that is not capturing runs at once, and leaves nothing in the graph."""
+        observer, hints = self.observer, self.job.hints
+        if (unseen := observer.unseen) is None:
+            return
+        can_launch = unseen_kernels.can_launch(hints, self.job.snapshot)
+        site = unseen.unused_pointer(observer.host.literals.values()) if can_launch else None
+        if site is None and (can_launch or not observer.sees_all):
+            site = unseen.unfilled_tensor(self.recorder.recording)
+        if site is not None:
+            with deferred.beside_captures():
+                torch.cuda.synchronize(self.pool.device)  # it may yet write to the pool, from a stream unknown
+            obstacle = unseen_kernels.missed_launch(site)
+            if hints.subject.is_part:  # whose refusals are not reported
+                obstacle.warn(obstacle.describe(f"`{hints.subject.name}` runs eagerly"))
+            raise obstacle
 
     def _check_grad_inputs(self, ids: set[int] | None) -> None:
         """`autograd.grad` runs the hooks of its inputs, and a stand-in has none."""
@@ -306,6 +334,7 @@ class _Capturer:
         with_history: dict[Variable, torch.Tensor] = {v: t for v, t in results.new_tensors.items() if t.grad_fn}
         history, spent = self._history(with_history, results.new_leaves)
         recorder.refresh()
+        self._check_launches()
         if self.pool.cuda is not None and self.cuda is not None:
             segments = segment_records(allocator_segments(self.pool.cuda.handle))
             recorder.add_pool(records.Pool(self.pool.id, str(self.pool.device), segments))

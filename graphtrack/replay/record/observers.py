@@ -24,6 +24,7 @@ from graphtrack.replay.record import rules
 from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.stand_ins import StandIns
+from graphtrack.replay.record.unseen_kernels import UnseenKernels
 from graphtrack.replay.runtime.arena import aligned
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.resizing import Resizes
@@ -166,6 +167,7 @@ class CaptureObserver(Watcher):
         # An inner backward would leave the call through these.
         self._with_history = {id(stand_ins.seen(s)) for s in tensors if runs_backward and s.value.grad_fn is not None}
         self.is_abandoned = False
+        self.unseen = self.around_fast_ops = cuda and UnseenKernels(cuda.graph.streams.capture.cuda_stream)
         if cuda is not None and not self._with_history:
             self.allow_fast_path(self.device, cuda.graph.streams.capture.cuda_stream)
 
@@ -187,10 +189,20 @@ class CaptureObserver(Watcher):
         try:
             if self.is_abandoned and self.obstacle is not None:
                 raise self.obstacle.bare()
-            return self._route(call)
+            return self._route(call) if self.unseen is None else self._route_counting(call, self.unseen)
         except Obstacle as obstacle:
             self.obstacle = self.obstacle or obstacle.bare()
             raise
+
+    def _route_counting(self, call: Call, unseen: UnseenKernels) -> Any:
+        is_custom = call.kind == "aten" and call.touches_bytes and not schemas.is_aten(call.function)
+        is_handwritten = call.kind == "launch" and not call.name.startswith("triton.triton_")
+        unseen.follows_addresses |= is_handwritten or (is_custom and not call.is_collective)
+        with unseen:
+            result = self._route(call)
+            if is_custom or is_handwritten:
+                unseen.note_custom_op()
+            return result
 
     def _route(self, call: Call) -> Any:
         tensors = tensors_in((call.args, call.kwargs))

@@ -80,6 +80,7 @@ class Profile:
         self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
         self.obstacle: Obstacle | None = None
         self._events, self._on_resize = events, on_resize
+        self.on_pointer: Callable[[torch.Tensor], None] = lambda tensor: None
         self._capturing = capturing
         self._host = host
         self._codes: dict[int, tuple[Any, str | None, Mentions | None]] = {}
@@ -222,8 +223,11 @@ class Profile:
             self._refuse(f"`.{name}()` reads a tensor on the host", ON_DEVICE)
         elif name == "retain_grad":
             self.seen.add("hooks")
-        elif name == "data_ptr" and not is_library(frame.f_code.co_filename):
+        elif name == "data_ptr" and (
+            not is_library(frame.f_code.co_filename) or frame.f_code.co_name == "__cuda_array_interface__"
+        ):
             self.seen.add("pointers")
+            self.on_pointer(tensor)
             if self._host:
                 self._refuse("it takes `.data_ptr()`, and on the CPU only torch's ops can be recorded", MOVE_OUT)
 

@@ -1,5 +1,6 @@
 """The warm-up: a real call, observed to learn what a capture has to have ready."""
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -19,6 +20,8 @@ from graphtrack.replay import interrupts
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle, Stack
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.same_work import Work, work_of
+from graphtrack.replay.record.transcript import Transcript
 from graphtrack.replay.runtime import resizing
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Kind
@@ -41,6 +44,8 @@ class Warmup:
     groups: frozenset[str]  # of its collectives, and those expected of its backward
     rnn_dropout: bool  # cuDNN's
     threads: set[int]  # cuDNN and its like keep their handles and plans for each thread
+    work: Work
+    transcript: Transcript | None  # for `verify`
     # For splitting.
     op_count: int  # of those that touch bytes
     obstacles: list[Obstacle]  # that it passed, and a capture would stop at unless they come only once
@@ -69,17 +74,19 @@ class Warmup:
         self.outputs_are_hooked |= autograd.is_hooked(output())
 
 
-def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
+def warm_up(hints: Hints, before: Snapshot, transcript: Transcript | None = None) -> tuple[Any, Warmup, Recorder]:
     recorder, profile = Recorder(), Profile(hints)
     recorder.begin(hints.subject.name, warmup=True)
     for slot in before.of_kind(Kind.TENSOR):
         if slot.argument:
             recorder.storage(slot.value.untyped_storage(), "input")
-    observer, interruptible = WarmupObserver(recorder, profile), interrupts.Allowed()
+    observer = transcript.observer(recorder, profile) if transcript else WarmupObserver(recorder, profile)
+    conditions = transcript.conditions(is_traced=hints.names.traced) if transcript else contextlib.nullcontext()
+    interruptible = interrupts.Allowed()
     numpy_state = _numpy_state()
     given_shapes = {slot.path: slot.value.shape for slot in before.of_kind(Kind.TENSOR) if slot.argument}
     try:
-        with modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
+        with conditions, modes.observable(), resizing.skipping(resizing.keeps_size), observer, profile, interruptible:
             result = hints.subject.call(before.args.value, before.kwargs.value)
     finally:
         observer.teach(hints, observer.device)
@@ -106,6 +113,8 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
         groups=frozenset(observer.groups | hints.backward_groups if differentiable else observer.groups),
         rnn_dropout=observer.rnn_dropout,
         threads={threading.get_ident()},
+        work=work_of(recorder.recording),
+        transcript=transcript,
         op_count=sum(bool(op.writes) for op in recorder.recording.ops),
         obstacles=list(obstacles.values()),
         first_calls=profile.first_calls,

@@ -65,26 +65,40 @@ class Streams:
         self.private = [self.capture]  # the others take the matmuls of a call's side streams
         self._last = torch.cuda.current_stream(device)
         self.last_raw = self._last.cuda_stream
+        # A stream that is not torch's may be destroyed between calls, so an event stands for its work.
+        self.is_external, self._left = graphs.is_external(self._last), torch.cuda.Event()
         self._workspaces = torch.cuda.graph_pool_handle()
         self._holds_workspaces = False
         self.pools = 0
-        deferred.wait_for_captures_of(device.index, lambda: self.last_raw)
+        deferred.wait_for_captures_of(device.index, lambda: self.capture.cuda_stream if self.is_external else self.last_raw)
 
     def follow(self) -> None:
         """Graphs share memory, so the current stream must wait for the one that used it last."""
         if raw_stream(self.device.index) != self.last_raw:
             current = torch.cuda.current_stream(self.device)
-            current.wait_stream(self._last)
-            self._last, self.last_raw = current, current.cuda_stream
+            current.wait_event(self._left) if self.is_external else current.wait_stream(self._last)
+            self._last, self.last_raw, self.is_external = current, current.cuda_stream, graphs.is_external(current)
+            self.leave()
 
-    def on_capture_stream(self) -> contextlib.AbstractContextManager[None]:
+    def leave(self) -> None:
+        """After queueing work that uses a pool."""
+        if self.is_external and raw_stream(self.device.index) == self.last_raw:
+            self._left.record(self._last)
+
+    @contextlib.contextmanager
+    def on_capture_stream(self) -> Iterator[None]:
         self.follow()
-        return branched(self._last, self.capture)
+        try:
+            with branched(self._last, self.capture):
+                yield
+        finally:
+            self.leave()
 
     def drain(self) -> None:
         """Wait for every replay. Waiting for the whole device would break a capture on another thread."""
         with deferred.beside_captures():
-            self._last.synchronize()
+            is_current = raw_stream(self.device.index) == self.last_raw
+            (self._left if self.is_external and not is_current else self._last).synchronize()
 
     def prime_workspaces(self, count: int = 1) -> None:
         """Put this thread's cuBLAS workspaces for the first `count` private streams in a pool of their own.

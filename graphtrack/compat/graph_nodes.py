@@ -1,0 +1,144 @@
+"""Reading the graph that a stream is capturing into. Where the driver cannot or will not say, the answer is None."""
+
+import ctypes
+import functools
+import itertools
+from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+from graphtrack.triton_kernels import driver
+
+_ACTIVE = _INVALID_VALUE = 1
+_KERNEL, _MEMCPY, _MEMSET, _EMPTY, _WAIT_EVENT, _RECORD_EVENT = 0, 1, 2, 5, 6, 7
+_HOST_MEMORY = 1
+_END, _BUFFER, _BUFFER_SIZE = 0, 1, 2  # the tags in a launch's `extra`
+_CALLS = (
+    "cuStreamGetCaptureInfo_v3 cuGraphGetNodes cuGraphNodeGetType cuGraphKernelNodeGetParams_v2 cuFuncGetParamInfo"
+    " cuGraphMemcpyNodeGetParams cuGraphMemsetNodeGetParams"
+)
+
+
+class _KernelParams(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("dimensions", c_uint * 7),
+        ("arguments", POINTER(c_void_p)),
+        ("extra", POINTER(c_void_p)),
+        ("kernel", c_void_p),
+        ("context", c_void_p),
+    )
+
+
+class _CopyEnd(ctypes.Structure):
+    """The source or the destination in a CUDA_MEMCPY3D."""
+
+    _fields_ = (
+        ("position", c_size_t * 4),
+        ("memory_type", c_int),
+        ("host", c_uint64),
+        ("device", c_uint64),
+        ("rest", c_uint64 * 4),
+    )
+
+
+class _CopyParams(ctypes.Structure):
+    _fields_ = (("ends", _CopyEnd * 2), ("extent", c_size_t * 3))
+
+
+@functools.cache
+def _driver() -> Any:
+    """None before CUDA 12.4."""
+    try:
+        library = None if torch.version.hip else driver.library()
+    except OSError:
+        return None
+    return library if all(hasattr(library, name) for name in _CALLS.split()) else None
+
+
+def _graph(stream: int) -> c_void_p | None:
+    """Asked anew each time: an error that invalidates a capture may destroy its graph."""
+    status, graph = c_int(), c_void_p()
+    if (cuda := _driver()) is None:
+        return None
+    failed = cuda.cuStreamGetCaptureInfo_v3(c_void_p(stream), byref(status), None, byref(graph), None, None, None)
+    return None if failed or status.value != _ACTIVE or not graph else graph
+
+
+def count(stream: int) -> int | None:
+    graph, size = _graph(stream), c_size_t()
+    return None if graph is None or _driver().cuGraphGetNodes(graph, None, byref(size)) else size.value
+
+
+def newest(stream: int, start: int, end: int) -> list[int] | None:
+    """The nodes that were added since there were `start`. There are `end` now.
+
+    The driver promises no order, so its list is trusted only if the stream's last nodes are at its end.
+    """
+    if (graph := _graph(stream)) is None:
+        return None
+    nodes, size, status = (c_void_p * end)(), c_size_t(end), c_int()
+    if _driver().cuGraphGetNodes(graph, nodes, byref(size)) or size.value != end:
+        return None
+    tail, edges = POINTER(c_void_p)(), c_void_p()
+    answers = byref(status), None, None, byref(tail), byref(edges), byref(size)
+    if _driver().cuStreamGetCaptureInfo_v3(c_void_p(stream), *answers) or status.value != _ACTIVE or not tail:
+        return None
+    added: list[int] = nodes[start:]
+    return added if set(tail[: size.value]) & set(added) else None
+
+
+def words(node: int) -> list[int] | None:
+    """What may be addresses among a node's arguments, which have no types. Its capture must still be under way."""
+    cuda, handle, kind = _driver(), c_void_p(node), c_int()
+    if cuda.cuGraphNodeGetType(handle, byref(kind)):
+        return None
+    if kind.value == _KERNEL:
+        kernel = _KernelParams()
+        arguments = None if cuda.cuGraphKernelNodeGetParams_v2(handle, byref(kernel)) else _arguments(kernel)
+        return [word for argument in arguments for word in words_in(argument)] if arguments else None
+    if kind.value == _MEMCPY:
+        copy = _CopyParams()
+        if cuda.cuGraphMemcpyNodeGetParams(handle, byref(copy)):
+            return None
+        return [(end.host if end.memory_type == _HOST_MEMORY else end.device) + end.position[0] for end in copy.ends]
+    if kind.value == _MEMSET:
+        fill = (c_uint64 * 5)()  # CUDA_MEMSET_NODE_PARAMS, which starts with the address
+        return None if cuda.cuGraphMemsetNodeGetParams(handle, fill) else [fill[0]]
+    return [] if kind.value in (_EMPTY, _WAIT_EVENT, _RECORD_EVENT) else None
+
+
+def bytes_at(address: int, nbytes: int) -> bytes:
+    return bytes((ctypes.c_char * nbytes).from_address(address))
+
+
+def words_in(data: bytes) -> list[int]:
+    return memoryview(data[: len(data) // 8 * 8]).cast("Q").tolist()
+
+
+def _arguments(kernel: _KernelParams) -> list[bytes] | None:
+    if not kernel.arguments:
+        return _packed(kernel.extra) if kernel.extra else None
+    describe = _driver().cuFuncGetParamInfo if kernel.function else getattr(_driver(), "cuKernelGetParamInfo", None)
+    if describe is None or not (function := kernel.function or kernel.kernel):
+        return None
+    found, offset, nbytes = list[bytes](), c_size_t(), c_size_t()
+    while not (status := describe(c_void_p(function), c_size_t(len(found)), byref(offset), byref(nbytes))):
+        if not (address := kernel.arguments[len(found)]):
+            return None
+        found.append(bytes_at(address, nbytes.value))
+    return found if status == _INVALID_VALUE else None
+
+
+def _packed(extra: Any) -> list[bytes] | None:
+    given = {}
+    for at in itertools.count(0, 2):
+        if (tag := extra[at] or _END) not in (_BUFFER, _BUFFER_SIZE):
+            break
+        given[tag] = extra[at + 1]
+    if not (given.get(_BUFFER) and given.get(_BUFFER_SIZE)):
+        return None
+    return [bytes_at(given[_BUFFER], c_size_t.from_address(given[_BUFFER_SIZE]).value)]

@@ -1,0 +1,147 @@
+"""`verify=N`: every Nth call of a graph runs for real, and is compared with the recording."""
+
+import pickle
+
+import pytest
+import torch
+
+import graphtrack
+
+CALLS = range(9)
+VERIFIED = "to verify a graph"
+
+
+@pytest.fixture
+def hidden():
+    """An operator whose kernel reads a list that no guard can reach."""
+    state, library = [2.0, None], torch.library.Library("verified", "FRAGMENT")
+    library.define("scale(Tensor x) -> Tensor")
+
+    def scale(x):
+        return x * state[0] if state[1] is None else state[1](x)
+
+    library.impl("scale", scale, "CompositeExplicitAutograd")
+    yield state
+    library._destroy()
+
+
+def test_a_verified_call_has_its_effects_once(bench):
+    def program(wrap):
+        net = bench.net()
+        optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+
+        def step(x):
+            optimizer.zero_grad()
+            (loss := (net(x) * torch.tensor([1.0, 2.0], device=x.device)).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        function = wrap(step)
+        return [function(bench.rows(i)) for i in range(12)], [*net.parameters()]
+
+    assert VERIFIED in bench.same(program, verify=3, strict=True).explain()
+
+
+def test_every_nth_call_of_each_graph_is_verified(bench):
+    def program(wrap):
+        function = wrap(lambda x: x.sin() * 2)
+        return [function(bench.rows(0, 20)[i : i + 1 + i % 2]) for i in range(16)]
+
+    assert f"6 {VERIFIED}" in bench.same(program, verify=2, strict=True).explain()
+
+
+def test_padded_calls_and_forwards_with_gradients_pass(bench):
+    def program(wrap):
+        net = bench.net()
+        function, outputs = wrap(net), []
+        for i in range(12):
+            outputs.append(function(bench.rows(i, 2 + i % 3)))
+            outputs[-1].sum().backward()
+        return outputs, [parameter.grad for parameter in net.parameters()]
+
+    assert VERIFIED in bench.same(program, verify=3, buckets=[4], tolerance=1e-5).explain()
+
+
+def test_a_split_function_that_is_right_passes(bench):
+    def step(x):
+        y = (x.sin() + 1).cos() * 2
+        is_large = y.sum().item() > 1e9
+        return (y.exp() + is_large).sin() * 2
+
+    def program(wrap):
+        function = wrap(step)
+        return [function(bench.vector(i)) for i in range(24)]
+
+    assert bench.same(program, verify=2).stats.split_calls
+
+
+@pytest.mark.parametrize("change", ["scalar", "op", "storage"])
+def test_a_difference_names_its_line_and_drops_the_graph(bench, hidden, change):
+    x, old, new = bench.vector(), bench.vector(1), bench.vector(2)
+    hidden[0] = old if change == "storage" else 2.0
+    function = graphtrack.capture(lambda x: torch.ops.verified.scale(x) + 1, verify=1)
+    for _ in range(4):
+        function(x)
+    hidden[:] = {"scalar": (3.0, None), "op": (2.0, torch.sin), "storage": (new, None)}[change]
+    with pytest.warns(graphtrack.GraphtrackWarning, match=r"(?s)failed verification.*return x \* state") as caught:
+        seen = [function(x) for _ in CALLS]
+    assert len(caught) == 1
+    torch.testing.assert_close(seen, [torch.ops.verified.scale(x) + 1] * len(CALLS))
+    assert function.stats.captures == 2
+
+
+def test_what_differs_twice_is_not_captured_again(bench, hidden):
+    function, x = graphtrack.capture(lambda x: torch.ops.verified.scale(x), verify=2), bench.vector()
+    with pytest.warns(graphtrack.GraphtrackWarning):
+        for i in range(20):
+            hidden[0] = float(i)
+            assert torch.equal(function(x), x * i)
+    assert function.stats.captures == 2
+
+
+def test_a_difference_in_a_part_is_reported(bench, hidden):
+    def step(x):
+        y = (torch.ops.verified.scale(x).sin() + 1).cos() * 2
+        is_large = y.sum().item() > 1e9
+        return (y.exp() + is_large).sin() * 2
+
+    function, x = graphtrack.capture(step, verify=2), bench.vector()
+    for _ in range(24):
+        function(x)
+    hidden[0] = 3.0
+    with pytest.warns(graphtrack.GraphtrackWarning, match="3.0, and the graph has 2.0"):
+        seen = [function(x) for _ in CALLS]
+    torch.testing.assert_close(seen[2:], [step(x)] * (len(CALLS) - 2))
+
+
+def test_under_the_backend_with_strict_a_difference_is_an_error(bench, hidden):
+    options, x = {"verify": 1, "strict": True, "compiler": "aten"}, bench.vector()
+    function = torch.compile(lambda x: torch.ops.verified.scale(x) + 1, backend="graphtrack", options=options)
+    for _ in range(5):
+        function(x)
+    hidden[0] = 3.0
+    with pytest.raises(graphtrack.GraphtrackError, match="failed verification"):
+        function(x)
+    assert torch.equal(function(x), x * 3 + 1)
+
+
+def test_the_variable_is_the_default_and_is_not_pickled(bench, monkeypatch):
+    def is_verified(function):
+        for i in CALLS:
+            function(bench.vector(i))
+        return VERIFIED in function.explain()
+
+    monkeypatch.setenv("GRAPHTRACK_VERIFY", "2")
+    assert is_verified(function := graphtrack.capture(torch.sin))
+    assert not is_verified(graphtrack.capture(torch.sin, verify=0))
+    monkeypatch.delenv("GRAPHTRACK_VERIFY")
+    assert not is_verified(pickle.loads(pickle.dumps(function)))
+
+
+@pytest.mark.parametrize("value", [-1, True, 1.5, "often"])
+def test_a_bad_value_is_an_error(monkeypatch, value):
+    with pytest.raises(graphtrack.GraphtrackError, match="`verify` must be a number of calls"):
+        graphtrack.capture(torch.sin, verify=value)
+    monkeypatch.setenv("GRAPHTRACK_VERIFY", str(value))
+    with pytest.raises(graphtrack.GraphtrackError, match="GRAPHTRACK_VERIFY must be a number of calls"):
+        graphtrack.capture(torch.sin)
