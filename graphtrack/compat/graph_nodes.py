@@ -87,7 +87,7 @@ def newest(stream: int, start: int, end: int) -> list[int] | None:
     answers = byref(status), None, None, byref(tail), byref(edges), byref(size)
     if _driver().cuStreamGetCaptureInfo_v3(c_void_p(stream), *answers) or status.value != _ACTIVE or not tail:
         return None
-    added: list[int] = nodes[start:]
+    added = [node or 0 for node in nodes[start:]]
     return added if set(tail[: size.value]) & set(added) else None
 
 

@@ -76,8 +76,8 @@ def test_a_split_function_that_is_right_passes(bench):
 
 
 @pytest.mark.parametrize("change", ["scalar", "op", "storage"])
-def test_a_difference_names_its_line_and_drops_the_graph(bench, hidden, change):
-    x, old, new = bench.vector(), bench.vector(1), bench.vector(2)
+def test_a_difference_names_its_line_and_drops_the_graph(cuda, hidden, change):
+    x, old, new = cuda.vector(), cuda.vector(1), cuda.vector(2)
     hidden[0] = old if change == "storage" else 2.0
     function = graphtrack.capture(lambda x: torch.ops.verified.scale(x) + 1, verify=1)
     for _ in range(4):
@@ -90,8 +90,17 @@ def test_a_difference_names_its_line_and_drops_the_graph(bench, hidden, change):
     assert function.stats.captures == 2
 
 
-def test_what_differs_twice_is_not_captured_again(bench, hidden):
-    function, x = graphtrack.capture(lambda x: torch.ops.verified.scale(x), verify=2), bench.vector()
+def test_a_patch_to_torch_is_found(bench, monkeypatch):
+    function, x = graphtrack.capture(torch.nn.Softsign(), verify=1), bench.vector(-3)
+    for _ in range(4):
+        function(x)
+    monkeypatch.setattr(torch.Tensor, "abs", torch.Tensor.exp)
+    with pytest.warns(graphtrack.GraphtrackWarning, match="a real call ran `aten.exp"):
+        torch.testing.assert_close([function(x) for _ in CALLS], [x / (x.exp() + 1)] * len(CALLS))
+
+
+def test_what_differs_twice_is_not_captured_again(cuda, hidden):
+    function, x = graphtrack.capture(lambda x: torch.ops.verified.scale(x), verify=2), cuda.vector()
     with pytest.warns(graphtrack.GraphtrackWarning):
         for i in range(20):
             hidden[0] = float(i)
@@ -99,13 +108,13 @@ def test_what_differs_twice_is_not_captured_again(bench, hidden):
     assert function.stats.captures == 2
 
 
-def test_a_difference_in_a_part_is_reported(bench, hidden):
+def test_a_difference_in_a_part_is_reported(cuda, hidden):
     def step(x):
         y = (torch.ops.verified.scale(x).sin() + 1).cos() * 2
         is_large = y.sum().item() > 1e9
         return (y.exp() + is_large).sin() * 2
 
-    function, x = graphtrack.capture(step, verify=2), bench.vector()
+    function, x = graphtrack.capture(step, verify=2), cuda.vector()
     for _ in range(24):
         function(x)
     hidden[0] = 3.0
@@ -114,8 +123,8 @@ def test_a_difference_in_a_part_is_reported(bench, hidden):
     torch.testing.assert_close(seen[2:], [step(x)] * (len(CALLS) - 2))
 
 
-def test_under_the_backend_with_strict_a_difference_is_an_error(bench, hidden):
-    options, x = {"verify": 1, "strict": True, "compiler": "aten"}, bench.vector()
+def test_under_the_backend_with_strict_a_difference_is_an_error(cuda, hidden):
+    options, x = {"verify": 1, "strict": True, "compiler": "aten"}, cuda.vector()
     function = torch.compile(lambda x: torch.ops.verified.scale(x) + 1, backend="graphtrack", options=options)
     for _ in range(5):
         function(x)

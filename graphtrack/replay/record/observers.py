@@ -16,7 +16,7 @@ from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
-from graphtrack.observe.recorder import Recorder, storage_of
+from graphtrack.observe.recorder import Recorder, next_step, storage_of
 from graphtrack.observe.sites import user_site
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
@@ -85,6 +85,8 @@ class WarmupObserver(Watcher):
         self.upload_nbytes = 0
         self.reads_on_host = False
         self.cpu_reads = Obstacles()  # obstacles only if the whole call is on the CPU
+        self.inner_steps: list[range] = []  # inside ops that a capture records whole
+        self.is_in_whole_op = False
         self.allow_fast_path(self.device)
 
     @staticmethod
@@ -98,8 +100,19 @@ class WarmupObserver(Watcher):
             if (device := _cuda_device(call, tensors)) is not None:
                 self._note_cuda(call, tensors, device)
             self._note_obstacle(call, device)
+            op = call.function
             self.look_inside(call)
+            if (device is None and call.function is not op) or call.name in _WHOLE_LAYERS:
+                call.function = functools.partial(self._run_whole, call.function)
         return super().run(call)
+
+    def _run_whole(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        start, was_inside, self.is_in_whole_op = next_step(), self.is_in_whole_op, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_in_whole_op = was_inside
+            self.inner_steps.append(range(start, next_step()))
 
     def _note_obstacle(self, call: Call, device: torch.device | None) -> None:
         """What a capture would stop at. It can only show the first."""

@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from graphtrack.liveness import dataflow
@@ -19,10 +19,11 @@ _CAPTURES_OWN = ("aten._to_copy.default", "graphtrack.upload")  # a capture has 
 _REMEDY = "Have it do the same whether or not the stream is capturing."
 
 
-def work_of(recording: Recording) -> Work:
+def work_of(recording: Recording, without: Iterable[range] = ()) -> Work:
+    skipped = {step for steps in without for step in steps}
     inputs, caller = dataflow.inputs(recording), recording.captures[0].site  # a library's ops have the caller's line
     outside = {view.id for view in recording.views if view.storage in inputs}
-    ops = (op for op in recording.ops if op.reads or op.writes)
+    ops = (op for op in recording.ops if (op.reads or op.writes) and op.step not in skipped)
     return Work((None if op.site == caller else op.site, op.name, not outside.isdisjoint(op.writes)) for op in ops)
 
 

@@ -22,7 +22,7 @@ from graphtrack.replay.state.slots import Kind
 from graphtrack.replay.state.snapshot import Snapshot
 
 _ADDRESSES = range(1 << 40, 1 << 57)  # a tensor that is copied, or new, has another on each call
-_PLAIN = (*operators.SCALARS, complex, torch.memory_format)
+_PLAIN: tuple[type, ...] = (*operators.SCALARS, complex, torch.memory_format)
 
 
 class _Operand(NamedTuple):
@@ -85,7 +85,7 @@ class Transcript:
             place = f"#{self._born.setdefault(number, len(self._born))} {tensor.stride()}", offset
             return _Operand(layout, frozenset([place]), None, "a tensor that the call made")
         slots = self._slots.get(number, [])
-        places = frozenset([(number, offset), *((path, offset - start) for path, start in slots)])
+        places = frozenset[tuple[str | int, int]]([(number, offset), *((path, offset - at) for path, at in slots)])
         name = f"`{slots[0][0]}`" if slots else "a tensor that no argument or attribute leads to"
         return _Operand(layout, places, None if slots else number, name)
 
@@ -120,7 +120,7 @@ class _Transcriber(WarmupObserver):
 
     def on_recorded(self, call: Call, result: Any, op: Op) -> None:
         self._transcript.ran_compiled = self.ran_compiled
-        if call.touches_bytes or call.name == operators.LITERAL:
+        if (call.touches_bytes or call.name == operators.LITERAL) and not self.is_in_whole_op:
             with dispatcher.without_torch_function():
                 self._transcript.add(call, op.site, self.recorder)
 

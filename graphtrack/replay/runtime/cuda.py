@@ -70,7 +70,9 @@ class Streams:
         self._workspaces = torch.cuda.graph_pool_handle()
         self._holds_workspaces = False
         self.pools = 0
-        deferred.wait_for_captures_of(device.index, lambda: self.capture.cuda_stream if self.is_external else self.last_raw)
+        deferred.wait_for_captures_of(
+            device.index, lambda: self.capture.cuda_stream if self.is_external else self.last_raw
+        )
 
     def follow(self) -> None:
         """Graphs share memory, so the current stream must wait for the one that used it last."""
