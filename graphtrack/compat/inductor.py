@@ -52,6 +52,14 @@ def only_makes_views(graph: torch.fx.GraphModule) -> bool:
     return all(storage(node) in given for node in graph.graph.nodes if node.op not in ("placeholder", "output"))
 
 
+def has_custom_ops(graph: torch.fx.GraphModule) -> bool:
+    """Whether it calls an operator that is not torch's own. Dynamo does not look inside those."""
+    graphs = (module.graph for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
+    targets = (node.target for each in graphs for node in each.nodes)
+    operators = (t for t in targets if isinstance(t, torch._ops.OpOverload | torch._ops.OpOverloadPacket))
+    return any(str(operator).partition(".")[0] not in ("aten", "prims", "_c10d_functional") for operator in operators)
+
+
 def on_reset(callback: Callable[[], None]) -> None:
     """Have the next `torch.compiler.reset()` call `callback`, even for a function compiled before the last one."""
     from torch._dynamo import eval_frame

@@ -22,6 +22,7 @@ from graphtrack.compat import dispatcher
 from graphtrack.compat.patches import Patch, Patches
 
 _TRACE_ENTRY = re.compile(r'File "(.+)", line (\d+), in (.+)\n(.*)')
+_HOST_KERNEL = re.compile(r"async_compile\.(?!triton|wait)\w+\(|CppWrapper|device_str='cpu'")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,12 @@ class CompiledGraph:
     device_types: frozenset[str]
     written: frozenset[int]  # positions among the inputs
     constants: list[torch.Tensor]
+    source: str = ""
+
+    @property
+    def has_host_kernels(self) -> bool:
+        """A graph that only uploads CPU tensors has none."""
+        return "cpu" in self.device_types and (not self.source or _HOST_KERNEL.search(self.source) is not None)
 
 
 class Listener(dispatcher.Mode):
@@ -132,6 +139,7 @@ def _call_graph(call: Any, graph: Any, inputs: Any, heard: tuple[Listener, ...] 
         frozenset(graph.device_types),
         frozenset(graph.mutated_input_idxs),
         list((graph.constants or {}).values()),
+        getattr(graph, "source_code", None) or "",
     )
     with dispatcher.suspended(listeners[-1]):
         return listeners[-1].on_compiled(described, inputs)

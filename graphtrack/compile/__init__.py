@@ -55,7 +55,8 @@ def backend(
     function: Callable[..., Any] = graph
     if compiler == "inductor" and not _overlap(inputs, written):
         function = _Compiled(inductor.compile_graph(graph, inputs), graph, written)
-    wrapper = Graphed(Subject(function, _graph_name(graph), names, has_state=False), parsed)
+    subject = Subject(function, _graph_name(graph), names, has_state=False, calls_python=inductor.has_custom_ops(graph))
+    wrapper = Graphed(subject, parsed)
     _wrappers[next_id()] = wrapper
     inductor.on_reset(_forget)
     return wrapper.__call__

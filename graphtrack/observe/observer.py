@@ -116,7 +116,7 @@ class Interceptor(launches.Listener):
     def on_compiled(self, graph: launches.CompiledGraph, inputs: list[Any]) -> Any:
         self.ran_compiled = True
         if "cuda" in graph.device_types:
-            self.ran_mixed_graph |= "cpu" in graph.device_types
+            self.ran_mixed_graph |= graph.has_host_kernels
             return self._inside(graph.function, inputs)
         args = tuple(inputs)
         if isinstance(inputs, list):

@@ -1,6 +1,7 @@
 """Kernels that no op shows, and code that behaves differently while a stream is capturing."""
 
 import ctypes
+import types
 import warnings
 
 import pytest
@@ -10,6 +11,7 @@ import graphtrack
 
 CALLS = range(6)
 DEVICE_TO_DEVICE = 3
+CONTEXT = types.SimpleNamespace(current=None)
 
 
 @pytest.fixture
@@ -211,3 +213,35 @@ def test_work_that_is_skipped_after_asking_the_stream_itself_is_not_lost(cuda):
 
     with warnings.catch_warnings(action="ignore", category=graphtrack.GraphtrackWarning):
         cuda.same(program, graphed=False)
+
+
+def test_the_backend_guards_the_globals_that_a_custom_op_reads(cuda):
+    @torch.library.custom_op("unseen_work::attend", mutates_args=())
+    def attend(x: torch.Tensor) -> torch.Tensor:
+        return x * CONTEXT.current.lengths + CONTEXT.current.splits
+
+    attend.register_fake(torch.empty_like)
+
+    def program(wrap):
+        function, seen, kept = wrap(lambda x: attend(x) + 1), [], []
+        for splits in (1, 4):
+            kept.append(types.SimpleNamespace(lengths=cuda.vector(splits), splits=splits))
+            CONTEXT.current = kept[-1]
+            seen += [function(cuda.vector(i)) for i in CALLS]
+        return seen
+
+    torch.compiler.reset()
+    cuda.same(program, wrap=lambda f: torch.compile(f, backend="graphtrack", options={"compiler": "aten"}))
+
+
+def test_a_compiled_graph_that_only_uploads_from_the_host_is_graphed(cuda):
+    def program(wrap):
+        weight, seen = torch.ones(8).pin_memory(), []
+        function = wrap(lambda x: x * weight.to(x.device, non_blocking=True))
+        for i in CALLS:
+            weight.add_(1)
+            seen.append(function(cuda.vector(i)).tolist())
+        return seen
+
+    torch.compiler.reset()
+    cuda.same(program, wrap=lambda f: torch.compile(f, backend="graphtrack", options={"strict": True}))

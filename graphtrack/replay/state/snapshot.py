@@ -75,6 +75,7 @@ class Subject:
     is_method: bool = False  # its first argument is state, not input
     roots: tuple[Any, ...] = ()  # classes and dicts that it reaches by no path that a walk can follow
     has_state: bool = True  # False where Dynamo's guards already cover all but the arguments
+    calls_python: bool = False  # all the same, its custom ops may read globals that Dynamo never saw
     is_part: bool = False  # of a split function
     inlined: tuple[CodeType, ...] = ()  # of functions that it may enter, and whose statements run as other code
 

@@ -67,6 +67,7 @@ class _SlotWalk:
         self.grads = names.runs_backward or "grad" in names.loaded or "grad" in names.stored
         self.attributes = frozenset(names.loaded | names.called | nn_modules.BOOKKEEPING) - _FIXED
         self.attributes |= nn_modules.WAYS_IN if subject.inlined else set()
+        self.follows_state = subject.has_state or subject.calls_python
         self.inlined = set(map(id, subject.inlined))
         self.seen: dict[int, Slot] = {}
         self.rooted: dict[int, Slot] = {}
@@ -88,6 +89,11 @@ class _SlotWalk:
                 self.add(root, "item", key, value, name, keys.get(name), argument=None if is_self else name)
         if subject.has_state:
             self.add_state()
+        elif subject.calls_python:
+            for namespace, read in list(self.names.globals.values()):
+                self.namespace(namespace, frozenset(read))
+            for name in sorted(self.names.imports):
+                self.region(sys.modules.get(name), name)
         while self.pending:
             self.pending.popleft()()
         return snapshot
@@ -134,7 +140,7 @@ class _SlotWalk:
 
     def region(self, value: Any, path: str) -> None:
         """Look inside an object that is known by identity, unless nothing in it concerns the call."""
-        if id(value) in self.rooted or id(value) in self.classes or not self.subject.has_state:
+        if id(value) in self.rooted or id(value) in self.classes or not self.follows_state:
             return
         if isinstance(value, types.ModuleType):
             if not is_library(vars(value).get("__file__") or "<frozen>") or value.__name__ == "__main__":
@@ -338,7 +344,7 @@ class _SlotWalk:
         attributes = attribute(value, "__dict__")
         if isinstance(attributes, dict) and attributes is not value:
             # Libraries tag every parameter, and each tensor's dict would have to be checked on every call.
-            is_named = self.subject.has_state and not self.attributes.isdisjoint(attributes)
+            is_named = self.follows_state and not self.attributes.isdisjoint(attributes)
             if slot.kind is Kind.OBJECT or (is_named if slot.kind is Kind.TENSOR else attributes):
                 self.add_instance_dict(slot)
         self.region(cls, cls.__name__)
