@@ -59,6 +59,11 @@ class Listener(dispatcher.Mode):
         raise NotImplementedError
 
 
+def checks_aliasing(mode: object) -> bool:
+    """Whether it is the mode under which AOTAutograd runs a graph for the first time, to check its custom ops."""
+    return type(mode).__name__ == "_AnalyzeCustomOpInputOutputMode"
+
+
 def kernel_name(kernel: Any) -> str:
     return str(getattr(kernel, "__name__", None) or kernel.fn.__name__)
 

@@ -104,10 +104,18 @@ class Interceptor(launches.Listener):
         # Going straight to the kernel would cheat any mode below this one of the operator.
         others = [mode for mode in dispatcher.modes() if not getattr(mode, "passive", False)]
         op, device_type = call.function, _device_type(call.args, call.kwargs) if tensors_in(call.args) else None
+        if len(others) == 1 and launches.checks_aliasing(others[0]):
+            call.function = functools.partial(self._through, others[0], op)
+            return
         if others or not device_type or not dispatcher.has_kernel(op, device_type):
             return
         if not distributed.works_on_threads(op, call.args, call.kwargs, torch.device(device_type)):
             call.function = lambda *args, **kwargs: self._inside(dispatcher.call_kernel, op, device_type, args, kwargs)
+
+    def _through(self, mode: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Let `mode` have the operator first, and see it again when that passes it on."""
+        with dispatcher.suspended(mode):
+            return self._inside(mode.__torch_dispatch__, op, (), args, kwargs)
 
     def on_launch(self, launch: launches.Launch) -> Any:
         name = f"triton.{launches.kernel_name(launch.kernel)}"

@@ -22,7 +22,7 @@ from graphtrack.replay.state.slots import Kind
 from graphtrack.replay.state.snapshot import Snapshot
 
 _ADDRESSES = range(1 << 40, 1 << 57)  # a tensor that is copied, or new, has another on each call
-_PLAIN: tuple[type, ...] = (*operators.SCALARS, complex, torch.memory_format)
+_PLAIN: tuple[Any, ...] = (*operators.SCALARS, complex, torch.memory_format)
 
 
 class _Operand(NamedTuple):
