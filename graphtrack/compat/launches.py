@@ -22,6 +22,7 @@ from graphtrack.compat import dispatcher
 from graphtrack.compat.patches import Patch, Patches
 
 _TRACE_ENTRY = re.compile(r'File "(.+)", line (\d+), in (.+)\n(.*)')
+_HOST_KERNEL = re.compile(r"async_compile\.(?!triton|wait)\w+\(|CppWrapper|device_str='cpu'")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,12 @@ class CompiledGraph:
     device_types: frozenset[str]
     written: frozenset[int]  # positions among the inputs
     constants: list[torch.Tensor]
+    source: str = ""
+
+    @property
+    def has_host_kernels(self) -> bool:
+        """A graph that only uploads CPU tensors has none."""
+        return "cpu" in self.device_types and (not self.source or _HOST_KERNEL.search(self.source) is not None)
 
 
 class Listener(dispatcher.Mode):
@@ -50,6 +57,11 @@ class Listener(dispatcher.Mode):
 
     def on_compiled(self, graph: CompiledGraph, inputs: list[Any]) -> Any:
         raise NotImplementedError
+
+
+def checks_aliasing(mode: object) -> bool:
+    """Whether it is the mode under which AOTAutograd runs a graph for the first time, to check its custom ops."""
+    return type(mode).__name__ == "_AnalyzeCustomOpInputOutputMode"
 
 
 def kernel_name(kernel: Any) -> str:
@@ -132,6 +144,7 @@ def _call_graph(call: Any, graph: Any, inputs: Any, heard: tuple[Listener, ...] 
         frozenset(graph.device_types),
         frozenset(graph.mutated_input_idxs),
         list((graph.constants or {}).values()),
+        getattr(graph, "source_code", None) or "",
     )
     with dispatcher.suspended(listeners[-1]):
         return listeners[-1].on_compiled(described, inputs)

@@ -16,7 +16,7 @@ from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
-from graphtrack.observe.recorder import Recorder, serial, storage_of
+from graphtrack.observe.recorder import Recorder, next_step, serial, storage_of
 from graphtrack.observe.sites import user_site
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
@@ -24,6 +24,7 @@ from graphtrack.replay.record import effects, rules
 from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.stand_ins import StandIns
+from graphtrack.replay.record.unseen_kernels import UnseenKernels
 from graphtrack.replay.runtime.arena import aligned
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.resizing import Resizes
@@ -101,6 +102,8 @@ class WarmupObserver(Watcher):
         self.reads_on_host = False
         self.cpu_reads = Obstacles()  # obstacles only if the whole call is on the CPU
         self._recorded_streams: list[tuple[int, bool, Obstacle]] = []  # a storage, whether the call made it
+        self.inner_steps: list[range] = []  # inside ops that a capture records whole
+        self.is_in_whole_op = False
         self.allow_fast_path(self.device)
 
     def judge_streams(self, returned: set[int]) -> None:
@@ -131,8 +134,19 @@ class WarmupObserver(Watcher):
             if (device := _cuda_device(call, tensors)) is not None:
                 self._note_cuda(call, tensors, device)
             self._note_obstacle(call, device)
+            op = call.function
             self.look_inside(call)
+            if (device is None and call.function is not op) or call.name in _WHOLE_LAYERS:
+                call.function = functools.partial(self._run_whole, call.function)
         return super().run(call)
+
+    def _run_whole(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        start, was_inside, self.is_in_whole_op = next_step(), self.is_in_whole_op, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_in_whole_op = was_inside
+            self.inner_steps.append(range(start, next_step()))
 
     def _note_obstacle(self, call: Call, device: torch.device | None) -> None:
         """What a capture would stop at. It can only show the first."""
@@ -200,6 +214,7 @@ class CaptureObserver(Watcher):
         # An inner backward would leave the call through these.
         self._with_history = {id(stand_ins.seen(s)) for s in tensors if runs_backward and s.value.grad_fn is not None}
         self.is_abandoned = False
+        self.unseen = self.around_fast_ops = cuda and UnseenKernels(cuda.graph.streams.capture.cuda_stream)
         if cuda is not None and not self._with_history:
             self.allow_fast_path(self.device, cuda.graph.streams.capture.cuda_stream)
 
@@ -221,10 +236,20 @@ class CaptureObserver(Watcher):
         try:
             if self.is_abandoned and self.obstacle is not None:
                 raise self.obstacle.bare()
-            return self._route(call)
+            return self._route(call) if self.unseen is None else self._route_counting(call, self.unseen)
         except Obstacle as obstacle:
             self.obstacle = self.obstacle or obstacle.bare()
             raise
+
+    def _route_counting(self, call: Call, unseen: UnseenKernels) -> Any:
+        is_custom = call.kind == "aten" and call.touches_bytes and not schemas.is_aten(call.function)
+        is_handwritten = call.kind == "launch" and not call.name.startswith("triton.triton_")
+        unseen.follows_addresses |= is_handwritten or (is_custom and not call.is_collective)
+        with unseen:
+            result = self._route(call)
+            if is_custom or is_handwritten:
+                unseen.note_custom_op()
+            return result
 
     def _route(self, call: Call) -> Any:
         tensors = tensors_in((call.args, call.kwargs))
