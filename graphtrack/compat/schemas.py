@@ -31,6 +31,10 @@ def is_random(function: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in _tags(function)
 
 
+def is_pointwise(function: Any) -> bool:
+    return torch.Tag.pointwise in _tags(function)
+
+
 def has_dynamic_shape(function: Any) -> bool:
     return torch.Tag.dynamic_output_shape in _tags(function)
 

@@ -49,9 +49,7 @@ def derive(trace: Trace) -> ReplayPlan:
         on_host = (s for s in storages.tensors if s.value.is_cpu and s.value.dim())
         uploaded = tuple(find[s] for s in on_host if s.argument or storages.tensors[s] in storages.keepalive)
         op_count = len(storages.recording.ops) - len(trace.host_ops)
-        steps.append(
-            LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks.raise_failed if cuda.checks else None)
-        )
+        steps.append(LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks or None))
         cuda.uploads.send_constants()
         cuda.graph.keep(*memory, cuda.uploads, cuda.checks)
         memory = (cuda.graph,)
@@ -75,6 +73,7 @@ def derive(trace: Trace) -> ReplayPlan:
         outputs=trace.outputs,
         result=trace.result,
         stores=trace.stores,
+        checked=job.hints.subject if trace.has_checks else None,
         keepalive=tuple(sorted(storages.keepalive)),
         watched=(*watched, *exact.known_objects(job.snapshot)),
         swap=_swap(trace, caches) if caches else None,

@@ -16,6 +16,7 @@ from graphtrack.replay.guards.conditions import MISS, Run, write_guards
 from graphtrack.replay.plan.host_engine import write_host_ops
 from graphtrack.replay.plan.replay_plan import CopyOut, HostOps, LaunchGraph, ReplayPlan, Step
 from graphtrack.replay.record.results import ROWS
+from graphtrack.replay.runtime.checks import answering_failures
 from graphtrack.replay.runtime.locking import wait_for
 from graphtrack.replay.runtime.staging import PaddedStaging
 from graphtrack.replay.state.lookups import ARGS, KWARGS, address_of
@@ -28,9 +29,9 @@ def generate(plan: ReplayPlan) -> Run:
     source, pool = Source("replay", MISS, args=ARGS, kwargs=KWARGS), plan.pool
     constant, write = source.constant, source.body.append
     launches = [step for step in plan.steps if isinstance(step, LaunchGraph)]
-    raise_failed = [f"{constant(step.raise_failed)}()" for step in launches if step.raise_failed]
+    checks = [constant(step.checks) for step in launches if step.checks]
     write_guards(source, plan.guards)
-    source.body += raise_failed
+    source.body += [f"{each}.begin()" for each in checks]
     on_device = source.block(f"with {constant(torch.cuda.device)}({pool.device.index}):")
     with on_device if plan.switches_device else contextlib.nullcontext():
         write(f"stream = {constant(graphs.hot('raw_stream'))}({pool.device.index})" if pool.cuda else "stream = 0")
@@ -41,10 +42,12 @@ def generate(plan: ReplayPlan) -> Run:
             write(f"{constant(pool.lock.acquire)}(False) or {constant(wait_for)}({constant(pool.lock)})")
             _write_locked(source, plan, targets)
         source.body += ["finally:", f" try: {constant(pool.lock.release)}()", " except RuntimeError: pass"]
+    source.body += [f"{each}.wait()" for each in checks]
     result = source.value(plan.result)
     source.values(store.assign for store in plan.stores)
-    source.body += [*raise_failed, f"return {result}"]
-    return source.build(holds=plan.memory)
+    write(f"return {result}")
+    run, subject = source.build(holds=plan.memory), plan.checked
+    return run if subject is None else answering_failures(run, subject.function, subject.name)
 
 
 def _write_locked(source: Source, plan: ReplayPlan, targets: list[str]) -> None:

@@ -1,7 +1,6 @@
 """What a replay does, as frozen records. Code is generated from these, and `explain()` and dumps print them."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,9 @@ from graphtrack.observe.source import Expr, Variable
 from graphtrack.replay.guards.conditions import Guard
 from graphtrack.replay.record.host_ops import HostOp
 from graphtrack.replay.record.results import NewTensor, Output, Store
+from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.pool import Need, ReplayPool
+from graphtrack.replay.state.snapshot import Subject
 from graphtrack.triton_kernels import Copy
 
 
@@ -50,7 +51,7 @@ class LaunchGraph(Struct, frozen=True):
     graph: torch.cuda.CUDAGraph
     op_count: int
     uploaded: tuple[Variable, ...]  # the CPU tensors that feed it
-    raise_failed: Callable[[], None] | None  # for the checks that it makes on the device
+    checks: DeviceChecks | None
 
 
 Step = HostOps | LaunchGraph
@@ -89,6 +90,7 @@ class ReplayPlan:
     outputs: tuple[Output, ...]
     result: Any  # a constant, or a `Variable`
     stores: tuple[Store, ...]  # what the call's Python assigned
+    checked: Subject | None  # if the steps make checks: what to call for real when one fails
 
     keepalive: tuple[int, ...]  # the storages that are used where they are, by serial number
     watched: tuple[tuple[weakref.ref[Any], str], ...]  # the graph ends when one of these dies; with their names

@@ -36,9 +36,10 @@ from graphtrack.replay.record.trace import Autograd, Job, Trace, holds_a_buffer,
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.runtime import collectives, locking, resizing
 from graphtrack.replay.runtime.arena import aligned
+from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.pool import Need, pool_for
-from graphtrack.replay.runtime.transfers import Checks, Uploads
+from graphtrack.replay.runtime.transfers import Uploads
 from graphtrack.replay.state.hints import MAX_VALUE_NBYTES, Hints
 from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot
@@ -127,7 +128,8 @@ class _Capturer:
         self.recorder.begin(name)
         if self.pool.cuda is not None:
             self.pool.cuda.streams.follow()
-            transfers = Uploads(device, warmup.upload_nbytes), Checks(device, name) if warmup.has_checks else None
+            checks = DeviceChecks(device, warmup.generators) if warmup.has_checks else None
+            transfers = Uploads(device, warmup.upload_nbytes), checks
             self.cuda = CudaCapture(CudaGraph(self.pool.cuda), hints.workspaces, *transfers)
         self.pool.vacate()
         self.stand_ins = StandIns(buffers, self.pool, snapshot, hints, self.recorder, leaves=warmup.differentiable)
@@ -136,7 +138,8 @@ class _Capturer:
         profile = Profile(hints, capturing=True, host=not self.cuda, events=events, on_resize=self.resizes.note)
         self.observer = CaptureObserver(
             self.recorder, profile, self.stand_ins, self.resizes, self.cuda,
-            name=name, tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
+            tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
+            can_repeat=not isinstance(hints.subject, backward.BackwardSubject),  # that uses up what its forward saved
         )  # fmt: skip
         self.journal, self.saved = Journal(snapshot), weakref.WeakSet[Saved]()
         self.result: Any = None
@@ -236,9 +239,7 @@ class _Capturer:
             raise Obstacle("it registers a backward hook", remedy)
         if "grad" in seen:
             self._check_grad_inputs(observer.profile.grad_inputs)
-        if observer.users_check is not None and self.assignments:
-            cause = "a check on the host decides whether it goes on to store its results"
-            raise Obstacle(cause, "Return the condition, or use `torch.where`.", site=observer.users_check)
+        observer.cover.judge(stores=bool(self.assignments), takes_pointers="pointers" in seen)
         if observer.ran_mixed_graph:
             raise Obstacle("a compiled callee has both CUDA and C++ kernels", "Keep its tensors on one device.")
         if "numpy" in seen:
@@ -317,6 +318,7 @@ class _Capturer:
             "pointers" in observer.profile.seen, observer.rnn_dropout,
             result, tuple(results.outputs), tuple(results.new_tensors), stores,
             [(made.container, made.slot) for made in self.assignments], self.bumped, history, spent,
+            has_checks=bool(observer.cover.checks),
         )  # fmt: skip
         del results
         self.stand_ins.disown()

@@ -11,23 +11,25 @@ from torch import Tensor
 from graphtrack.compat import cudnn, distributed, schemas
 from graphtrack.compat.dispatcher import call_kernel
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
-from graphtrack.liveness.records import Site
+from graphtrack.liveness import dataflow
 from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.recorder import Recorder, storage_of
-from graphtrack.observe.sites import user_site
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
 from graphtrack.replay.record import rules
+from graphtrack.replay.record.check_cover import CheckCover
 from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.raising import check_under_way
 from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.runtime.arena import aligned
+from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.resizing import Resizes
-from graphtrack.replay.runtime.transfers import Checks, Uploads, host_check
+from graphtrack.replay.runtime.transfers import Uploads
 from graphtrack.replay.runtime.workspaces import Workspaces, call_on, may_multiply
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Slot
@@ -104,7 +106,7 @@ class WarmupObserver(Watcher):
         """What a capture would stop at. It can only show the first."""
         try:
             if schemas.reads_to_host(call.function):
-                if (check := rules.deferrable_check()) is None or check[3]:
+                if (check := check_under_way()) is None or check.is_users:
                     is_certain = device is not None or rules.in_optimizer(sys._getframe())  # it counts on the host
                     (self.profile.obstacles if is_certain else self.cpu_reads).add(rules.host_read())
                 return
@@ -141,7 +143,7 @@ class CudaCapture(NamedTuple):
     graph: CudaGraph
     workspaces: int  # how many private streams have one
     uploads: Uploads
-    checks: Checks | None
+    checks: DeviceChecks | None
 
 
 class CaptureObserver(Watcher):
@@ -149,18 +151,18 @@ class CaptureObserver(Watcher):
 
     def __init__(
         self, recorder: Recorder, profile: Profile, stand_ins: StandIns, resizes: Resizes, cuda: CudaCapture | None,
-        *, name: str, tensors: list[Slot], runs_backward: bool,
+        *, tensors: list[Slot], runs_backward: bool, can_repeat: bool,
     ) -> None:  # fmt: skip
         super().__init__(recorder, profile)
         self.host = HostRecorder(recorder, resizes.borrowed)
         self.baked: set[int] = set()  # outside CPU storages whose values the graph depends on
         self.draws = False
         self.opaque = False  # an op ran whose kernel may read tensors that it was not given
-        self.users_check: Site | None = None  # the last one of the user's own that was deferred
+        self.cover = CheckCover(cuda.checks if cuda else None, can_repeat=can_repeat)
         self.side_streams: set[torch.cuda.Stream] = set()
         self._uploaded: dict[Hashable, Tensor] = {}
         self.obstacle: Obstacle | None = None  # the first, in case the user's code swallows it
-        self._name, self._stand_ins, self._resizes, self._cuda = name, stand_ins, resizes, cuda
+        self._stand_ins, self._resizes, self._cuda = stand_ins, resizes, cuda
         self.device = CPU if cuda is None else cuda.graph.streams.device
         self._paths = {id(stand_ins.seen(slot)): slot.path for slot in tensors}
         # An inner backward would leave the call through these.
@@ -200,9 +202,6 @@ class CaptureObserver(Watcher):
         self.note(call)
         self.draws = self.draws or rules.draws(call)
         self.opaque = self.opaque or (call.kind == "aten" and not schemas.is_aten(call.function))
-        if self.users_check is not None and not all(self.recorder.is_born(t.untyped_storage()) for t in call.writes):
-            cause = "a check on the host decides whether it goes on to write its state"
-            raise Obstacle(cause, "Return the condition, or use `torch.where`.", site=self.users_check)
         device = _cuda_device(call, tensors)
         device = next((t.device for t in tensors if t.is_cuda and t.device != self.device), device)
         if device is not None and device != self.device:
@@ -210,11 +209,20 @@ class CaptureObserver(Watcher):
         if schemas.reads_to_host(call.function):
             return self._read(call, tensors, on_host=device is None)
         rules.check_shape(call)
+        state = [tensor for tensor in call.writes if self._is_state(tensor, call)]
+        self.cover.note(call, state, on_host=device is None)
         if device is not None and self._cuda is not None:
-            return self._run_cuda(call, tensors, self._cuda)
+            return self._run_cuda(call, tensors, state, self._cuda)
         if call.kind == "launch" or call.is_collective:
             raise Obstacle(f"`{call.name}` cannot be recorded on the CPU", MOVE_OUT)
         return self.host.perform(call, self)
+
+    def _is_state(self, written: Tensor, call: Call) -> bool:
+        record = self.recorder.record_of(written) or self._first_sight(written, call.name, self.site(), written=True)
+        return record is not None and not dataflow.is_born(record) and record.id not in self._resizes.borrowed
+
+    def _is_on_side_stream(self) -> bool:
+        return self._cuda is not None and raw_stream(self.device.index) != self._cuda.graph.streams.capture.cuda_stream
 
     def _check_tensors(self, call: Call, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -265,27 +273,28 @@ class CaptureObserver(Watcher):
         self.baked |= sources
 
     def _read(self, call: Call, tensors: list[Tensor], *, on_host: bool) -> Any:
-        if call.name == "aten._local_scalar_dense.default" and (check := rules.deferrable_check()) is not None:
-            raises_on, error, text, is_users = check
-            if is_users and self.profile.in_part:  # the statements after the part must not run if it fails
+        if call.name == "aten._local_scalar_dense.default" and (check := check_under_way()) is not None:
+            if check.is_users and self.profile.in_part:  # a graph of what follows it gains nothing by starting early
                 raise rules.host_read()
             if on_host:
+                self.cover.add(check, tensors[0], on_side_stream=False)
                 result = super().run(call)
-                self.host.add(self.last_op, host_check(raises_on, error, text, self._name), tensors)
+                self.host.add(self.last_op, check.on_host, tensors)
                 return result
-            if self._cuda is not None and self._cuda.checks is not None:
-                self.users_check = user_site() if is_users else self.users_check
-                self._cuda.checks.add(tensors[0], raises_on, error, text)
-                call.function = lambda tensor: not raises_on
+            if self.cover.device is not None:
+                self.allow_fast_path(None)  # any op may be one that the check protects
+                self.cover.add(check, tensors[0], on_side_stream=self._is_on_side_stream())
+                call.function = lambda tensor: not check.raises_on
                 return super().run(call)
         if not on_host:
             raise rules.host_read()
         self.bake(tensors)
         return super().run(call)
 
-    def _run_cuda(self, call: Call, tensors: list[Tensor], cuda: CudaCapture) -> Any:
+    def _run_cuda(self, call: Call, tensors: list[Tensor], state: list[Tensor], cuda: CudaCapture) -> Any:
         rules.check_cuda(call, device := self.device)
-        if raw_stream(device.index) != cuda.graph.streams.capture.cuda_stream:
+        op = call.function
+        if on_side_stream := self._is_on_side_stream():
             if not stream_is_capturing():
                 cause = f"`{call.name}` runs on a stream that is not part of the capture"
                 raise Obstacle(cause, "Have that stream wait for the current one first, and the current one for it.")
@@ -305,6 +314,7 @@ class CaptureObserver(Watcher):
             call.function = _normal
         if lane is not None:
             call.function = functools.partial(call_on, lane, call.function)
+        call.function = self.cover.protected(call, op, state, on_side_stream=on_side_stream)
         return super().run(call)
 
     def _upload_arguments(self, call: Call, uploads: Uploads) -> None:

@@ -9,19 +9,15 @@ from typing import Any
 import torch
 
 from graphtrack.compat import dispatcher, distributed, schemas
-from graphtrack.errors import GraphtrackError
-from graphtrack.liveness.text import format_site
 from graphtrack.observe.observer import Call
-from graphtrack.observe.sites import is_library, site_of, user_site
-from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, call_split, call_whole, stack_in
-from graphtrack.replay.state.mentions import catches, raising_branch
+from graphtrack.observe.sites import is_library, site_of
+from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, stack_in
 
 INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
 # On CUDA these copy a status or a bound back to the host, though nothing in their schema says so.
 _WAITS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_matrix_exp", "_linalg_check_errors"}
 _READ_THEIR_VALUE = {"masked_fill_.Tensor", "masked_fill.Tensor", "index_fill_.int_Tensor", "index_fill.int_Tensor"}
 _SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc", *INDEXING}
-_ENTRIES = (call_whole.__code__, call_split.__code__)
 _MASKS = (torch.bool, torch.uint8)
 
 _FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
@@ -140,7 +136,7 @@ def failed(error: Exception) -> Obstacle:
     return Obstacle(cause, remedy, site=site, stack=stack, retry=True, out_of_memory=out_of_memory)
 
 
-def _dispatching_frame() -> FrameType | None:
+def dispatching_frame() -> FrameType | None:
     """The frame that called the op under way."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
@@ -149,43 +145,11 @@ def _dispatching_frame() -> FrameType | None:
 
 
 def is_inside_op() -> bool:
-    return _dispatching_frame() is not None
+    return dispatching_frame() is not None
 
 
 def called_by_user() -> bool:
-    frame = _dispatching_frame()
+    frame = dispatching_frame()
     return frame is not None and (
         not is_library(frame.f_code.co_filename) or "<eval_with_key" in frame.f_code.co_filename
     )
-
-
-def deferrable_check() -> tuple[bool, type[Exception], str, bool] | None:
-    """If the host read under way only decides whether to raise: the value that raises, the error, its text,
-    and whether the check is the user's own."""
-    reader = _dispatching_frame()
-    if reader is None or (branch := raising_branch(reader)) is None:
-        return None
-    frame, raises_on, error = branch
-    caller = frame.f_back
-    while caller is not None and caller.f_code not in _ENTRIES:  # a `try` further out is none of a check's business
-        if not is_library(caller.f_code.co_filename) and catches(caller.f_code, caller.f_lasti):
-            return None
-        caller = caller.f_back
-    check, user = site_of(frame), user_site()
-    text = f"the check `{check.text}` at {format_site(check)} failed"
-    if user is not None and user != check:
-        text += f"\n  reached from {format_site(user)}   {user.text}"
-    return raises_on, _check_error(error), text, not is_library(check.file)
-
-
-def _check_error(original: type[Exception]) -> Any:
-    """A GraphtrackError that an `except` for the check's own error still catches."""
-    plain = next(base for base in original.__mro__ if base.__module__ == "builtins")
-    try:
-        return type(
-            original.__name__,
-            (GraphtrackError, original),
-            {"__init__": vars(plain).get("__init__", Exception.__init__)},
-        )
-    except TypeError:
-        return GraphtrackError

@@ -82,6 +82,7 @@ class Trace(Struct, frozen=True):
     bumped: list[Slot]  # tensors whose version rose
     autograd: Autograd | None
     spent: tuple[Variable, ...]  # outputs that the call has differentiated itself
+    has_checks: bool
 
 
 def survivors(recorder: Recorder) -> list[Storage]:

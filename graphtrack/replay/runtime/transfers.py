@@ -1,4 +1,4 @@
-"""What crosses between the host and a CUDA graph: uploads before it, and failed checks after it."""
+"""What goes from the host to the device ahead of a CUDA graph."""
 
 import collections
 import functools
@@ -9,9 +9,7 @@ from torch import Tensor
 
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.arena import aligned, byte_buffer
-from graphtrack.replay.runtime.cuda import streams_of
 
-MAX_CHECKS = 512
 _THROTTLED_NBYTES = 64 << 10
 
 
@@ -52,51 +50,3 @@ def _upload(pending: collections.deque[torch.cuda.Event], target: Tensor, source
         pending.append(torch.cuda.current_stream(target.device).record_event())
         if len(pending) > 2:
             pending.popleft().synchronize()
-
-
-class Checks:
-    """Checks whose only use is to raise. The graph sets a flag, and the host raises once it sees one."""
-
-    def __init__(self, device: torch.device, name: str) -> None:
-        self._name = name
-        self._errors: list[tuple[type[Exception], str]] = []
-        with torch.inference_mode(False):
-            self._flags = torch.zeros(MAX_CHECKS, dtype=torch.bool, device=device)
-            self._seen = torch.zeros(MAX_CHECKS, dtype=torch.bool, device="cpu", pin_memory=True)
-        self._bytes = self._seen.numpy().data.cast("B")
-
-    def __bool__(self) -> bool:
-        return bool(self._errors)
-
-    def add(self, value: Tensor, raises_on: bool, error: type[Exception], text: str) -> None:
-        if len(self._errors) == MAX_CHECKS:
-            raise Obstacle(f"it makes more than {MAX_CHECKS} checks on the host", "Pass `validate_args=False`.")
-        value = value.reshape(())
-        self._flags[len(self._errors)].logical_or_(value if raises_on else value.logical_not())
-        self._errors.append((error, text))
-
-    def publish(self) -> None:
-        """The capture's last op."""
-        self._seen.copy_(self._flags, non_blocking=True)
-
-    def raise_failed(self) -> None:
-        at = bytes(self._bytes).find(1)
-        if at >= 0:
-            streams_of(self._flags.device).drain()
-            self._flags.zero_()
-            self._seen.zero_()
-            error, text = self._errors[at]
-            raise error(f"In this or an earlier replay of `{self._name}`, {text}\n{SEE_EAGERLY}")
-
-
-SEE_EAGERLY = "Run with GRAPHTRACK_DISABLE=1 for the check's own message."
-
-
-def host_check(raises_on: bool, error: type[Exception], text: str, name: str) -> Callable[[Tensor], None]:
-    """The same for a CPU tensor, which can be read at once."""
-
-    def check(value: Tensor) -> None:
-        if bool(value) == raises_on:
-            raise error(f"In a replay of `{name}`, {text}\n{SEE_EAGERLY}")
-
-    return check
