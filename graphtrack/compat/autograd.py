@@ -13,6 +13,11 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def is_zero(tensor: torch.Tensor) -> bool:
+    """Whether it is one of autograd's tensors of zeros, which have no memory."""
+    return tensor._is_zerotensor()  # type: ignore[no-any-return]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

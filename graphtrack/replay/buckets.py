@@ -1,7 +1,13 @@
 """Padding one dimension up to a few sizes, so that many batch sizes share a few graphs."""
 
+import ast
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+import collections
+import copy
+import functools
+import re
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +16,25 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from graphtrack.errors import GraphtrackError
+from graphtrack.observe.children import attribute, members
 from graphtrack.replay.pickling import GainsFields
 
 _FORM = '`buckets` must be a list of sizes, or a dict with "sizes" and optionally "dim", "fill" and "keep"'
+
+_STEP = re.compile(r"""\.(\w+)|\[(\d+|'[^'\\]*'|"[^"\\]*")\]""")
+_NOT_DATA = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, types.MethodType)
+_DEPTH = 64
+
+Step = tuple[bool, Any]  # whether it is an attribute, and its name or key
+Route = tuple[int | str, tuple[Step, ...]]  # an argument's position or keyword, and the way from there to a tensor
+Cuts = dict[int, tuple[int, ...]]  # the dimensions to cut back, by a tensor's `id`
 
 
 @dataclass(frozen=True)
 class Buckets(GainsFields):
     sizes: tuple[int, ...]
     dim: int = 0
-    fill: Mapping[str, complex] | None = None  # by argument; None pads every tensor argument with zeros
+    fill: Mapping[str, complex] | None = None  # by path; None pads every tensor argument with zeros
     keep: frozenset[int] = frozenset()  # the positions, among the result's tensors, of those that are never cut
 
     @staticmethod
@@ -38,19 +53,21 @@ class Buckets(GainsFields):
         return Buckets(tuple(sorted(set(sizes))), dim, None if fill is None else dict(fill), frozenset(keep))
 
     def padding(self, named: Sequence[tuple[int | str, str, Any]], shared: frozenset[str]) -> "Padding | None":
-        """How to pad a call, given each argument's position or keyword, name and value. None past the last bucket."""
+        """How to pad a call, given each argument's position or keyword, name and value.
+
+        None past the last bucket. It has no `fills` if the call has nothing to pad.
+        """
         fills, rows = {}, {}
-        for key, name, value in named:
+        for route, name, value in self._candidates(named):
             has_dim = isinstance(value, Tensor) and value.dim() > self.dim
-            if self.fill is None:
-                if not has_dim or name in shared:
-                    continue
-            elif name not in self.fill or value is None:
+            if value is None or (self.fill is None and (not has_dim or name in shared)):
                 continue
-            elif not has_dim:
+            if not has_dim:
                 raise GraphtrackError(f"`buckets` pads dimension {self.dim} of `{name}`, which has no such dimension.")
-            fills[key] = _element(name, 0 if self.fill is None else self.fill[name], value.dtype)
+            fills[route] = _element(name, 0 if self.fill is None else self.fill[name], value.dtype)
             rows[name] = value.shape[self.dim]
+        if not fills:
+            return Padding(self, 0, 0, 0, fills)
         if len(set(rows.values())) > 1:
             sizes = ", ".join(f"`{name}` has {count}" for name, count in rows.items())
             raise GraphtrackError(f'`buckets` pads dimension {self.dim}, where {sizes}. Name those to pad in "fill".')
@@ -59,6 +76,68 @@ class Buckets(GainsFields):
         if not count or at == len(self.sizes):
             return None
         return Padding(self, self.sizes[at - 1] + 1 if at else 1, self.sizes[at], count, fills)
+
+    def _candidates(self, named: Sequence[tuple[int | str, str, Any]]) -> Iterator[tuple[Route, str, Any]]:
+        for key, name, value in named:
+            if self.fill is None:
+                yield (key, ()), name, value
+            for path in self.fill or ():
+                if path.startswith(name) and (steps := _steps(path[len(name) :])) is not None:
+                    yield (key, steps), path, functools.reduce(_follow, steps, value)
+
+
+@functools.lru_cache(maxsize=256)
+def _steps(text: str) -> tuple[Step, ...] | None:
+    found = list(_STEP.finditer(text))
+    if "".join(step[0] for step in found) != text:
+        return None
+    return tuple((True, step[1]) if step[1] else (False, ast.literal_eval(step[2])) for step in found)
+
+
+def _follow(value: Any, step: Step) -> Any:
+    """None where there is nothing."""
+    is_attribute, key = step
+    if is_attribute:
+        return getattr(value, key, None)
+    if isinstance(value, Mapping):
+        return value.get(key)
+    return value[key] if isinstance(value, Sequence) and type(key) is int and key < len(value) else None
+
+
+def _replacing(owner: Any, step: Step, item: Any) -> Any:
+    """A shallow copy of `owner` with another item."""
+    is_attribute, key = step
+    if isinstance(owner, tuple):
+        at = owner._fields.index(key) if is_attribute else key  # type: ignore[attr-defined]
+        items = (*owner[:at], item, *owner[at + 1 :])
+        return type(owner)(*items) if hasattr(owner, "_fields") else type(owner)(items)
+    owner = copy.copy(owner)
+    if is_attribute and not (isinstance(owner, Mapping) and key in owner):
+        object.__setattr__(owner, key, item)  # it may be frozen
+    else:
+        owner[key] = item
+    return owner
+
+
+def _inside(value: Any) -> list[tuple[Step, Any]]:
+    if isinstance(value, dict):
+        return [((False, key), item) for key, item in dict.items(value)]
+    if isinstance(value, list | tuple | collections.deque):
+        return [((False, at), item) for at, item in enumerate(value)]
+    if isinstance(value, _NOT_DATA):
+        return []
+    own = own if isinstance(own := attribute(value, "__dict__"), dict) else {}
+    named = own | {name: attribute(value, name) for name in members(type(value))}
+    return [((True, name), item) for name, item in named.items()]
+
+
+def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The tensors and numbers in containers and plain objects, with their paths."""
+    if isinstance(value, Tensor) or type(value) in (int, float):
+        yield path, value
+    elif id(value) not in above and len(above) < _DEPTH:
+        for (is_attribute, key), item in _inside(value):
+            yield from leaves(item, f"{path}.{key}" if is_attribute else f"{path}[{key!r}]", (*above, id(value)))
 
 
 def _are_integers(values: Any, least: int) -> bool:
@@ -83,29 +162,38 @@ class Padding:
     fewest: int
     size: int
     rows: int
-    fills: dict[int | str, Tensor]  # by position or keyword
+    fills: dict[Route, Tensor]
+
+    def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """What a call has at each of the routes."""
+        roots = ((kwargs[key] if isinstance(key, str) else args[key], steps) for key, steps in self.fills)
+        return [functools.reduce(_follow, steps, root) for root, steps in roots]
 
     def pad(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments as the graph will see them, for a warm-up or a capture."""
-        dim = self.buckets.dim
+        """The arguments as the graph will see them. The containers on the way to a padded tensor are copies."""
+        dim, given = self.buckets.dim, dict[Any, Any](enumerate(args)) | kwargs
 
-        def padded(key: int | str, value: Any) -> Any:
-            if key not in self.fills:
-                return value
+        def padded(value: Any, steps: tuple[Step, ...], fill: Tensor) -> Any:
+            if steps:
+                return _replacing(value, steps[0], padded(_follow(value, steps[0]), steps[1:], fill))
             shape = (*value.shape[:dim], self.size - self.rows, *value.shape[dim + 1 :])
-            return torch.cat([value, self.fills[key].to(value.device).expand(shape)], dim).contiguous()
+            return torch.cat([value, fill.to(value.device).expand(shape)], dim).contiguous()
 
-        return tuple(padded(*item) for item in enumerate(args)), {key: padded(key, v) for key, v in kwargs.items()}
+        for (key, steps), fill in self.fills.items():
+            given[key] = padded(given[key], steps, fill)
+        return tuple(given[at] for at in range(len(args))), {key: given[key] for key in kwargs}
 
-    def cuts(self, position: int, tensor: Tensor) -> bool:
-        dim = self.buckets.dim
-        return position not in self.buckets.keep and tensor.dim() > dim and tensor.shape[dim] == self.size
+    def kept(self, result: Any) -> list[int]:
+        """The `id`s of the result's tensors that the user has exempted from cutting."""
+        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)] if self.buckets.keep else []
+        return [id(tensor) for at, tensor in enumerate(tensors) if at in self.buckets.keep]
 
-    def cut_tensors(self, result: Any, is_new: Callable[[Tensor], bool]) -> dict[int, Tensor]:
-        """The tensors of a result that are to be cut back, by `id`."""
-        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        return {id(tensor): tensor for at, tensor in enumerate(tensors) if self.cuts(at, tensor) and is_new(tensor)}
-
-    def cut(self, result: Any, is_new: Callable[[Tensor], bool]) -> Any:
-        long = self.cut_tensors(result, is_new)
-        return pytree.tree_map(lambda t: t.narrow(self.buckets.dim, 0, self.rows) if id(t) in long else t, result)
+    def cut(self, value: Any, cuts: Cuts, above: tuple[int, ...] = ()) -> Any:
+        """The result of a real padded call, as eager would give it."""
+        if isinstance(value, Tensor):
+            return functools.reduce(lambda t, dim: t.narrow(dim, 0, self.rows), cuts.get(id(value), ()), value)
+        inner = (*above, id(value))
+        for step, item in _inside(value) if id(value) not in above and len(above) < _DEPTH else ():
+            if (short := self.cut(item, cuts, inner)) is not item:
+                value = _replacing(value, step, short)
+        return value

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from graphtrack.compat import out_arguments
 from graphtrack.compat.locks import new_lock
 from graphtrack.errors import GraphtrackError, UncapturableError
 from graphtrack.liveness import Liveness, dataflow
@@ -17,7 +18,7 @@ from graphtrack.liveness.text import printable
 from graphtrack.memory import deferred
 from graphtrack.memory.collector import uncollected
 from graphtrack.observe import merge
-from graphtrack.observe.recorder import Recorder, next_id, serial
+from graphtrack.observe.recorder import Recorder, next_id
 from graphtrack.replay import interrupts, signature
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.cache import Candidates, GraphCache
@@ -29,7 +30,8 @@ from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
 from graphtrack.replay.pipeline import capture_graph, refusal
 from graphtrack.replay.recapture_policy import WarmState
-from graphtrack.replay.record import rules
+from graphtrack.replay.record import padded_warmup, rules
+from graphtrack.replay.record.survey import Survey, Unpaddable
 from graphtrack.replay.record.trace import Job
 from graphtrack.replay.record.warmup import Warmup, note_uses, warm_up
 from graphtrack.replay.runtime import locking
@@ -95,6 +97,7 @@ class Dispatcher:
         self.cache = GraphCache(subject, options.max_graphs)
         self.last = CachedGraph()
         self._wrap_backward = wrap_backward
+        self._buckets = options.buckets  # until padding is found to be wrong
         self._hints = Hints(subject, options.shared, cutter is not None and not options.strict)
         self._warmed: Recorder | None = None
         self._token = Lessee(turns.lock)
@@ -105,6 +108,7 @@ class Dispatcher:
 
     def reset(self) -> None:
         self._hints, self._warmed = Hints(self.subject, self.options.shared, self._hints.can_split), None
+        self._buckets = self.options.buckets
         self.cache.clear()
 
     def liveness(self) -> Liveness:
@@ -182,13 +186,18 @@ class Dispatcher:
         state = policy.visit(miss.snapshot, self._hints, miss.padding)
         if policy.backoff is not None and not was_backing_off and not insist:
             return self._eagerly(policy.backoff.obstacle, once="budget")
-        if state is None or not state.is_warm or not state.warmup.suffices(self.options.warmup):
+        is_warm = state is not None and state.is_warm and state.warmup.suffices(self.options.warmup)
+        if (
+            state is None
+            or not is_warm
+            or not padded_warmup.suffices(state.warmup, miss.padding, compiles=self._hints.names.traced)
+        ):
             if insist:
                 raise GraphtrackError(
                     f"`{self.subject.name}` was replayed in a checkpointed forward, and that graph is gone or no "
                     f"longer fits ({policy.cause}). Reset it, or change what it reads, only after the backward."
                 )
-            return self._warming_up(miss, state, "to warm up")
+            return self._warming_up(miss, state, "to warm up", state.warmup.survey if state and is_warm else None)
         if state.sightings < policy.patience and not insist and state.graph is None:
             state.sightings += 1
             cause = f"its captures are seldom used again ({policy.cause})"
@@ -207,8 +216,12 @@ class Dispatcher:
         if state.graph is not None and state.graph.ended:
             policy.cause = state.graph.ended
         try:
-            job = Job(self._hints, state.warmup, miss.snapshot, miss.padding, self._token, self._wrap_backward)
+            padding = padded_warmup.covered(state.warmup, miss.padding)
+            job = Job(self._hints, state.warmup, miss.snapshot, padding, self._token, self._wrap_backward)
             state.graph, rescue = capture_graph(job)
+        except Unpaddable as error:
+            self._stop_padding(error.bare())
+            return self._eagerly("since it cannot be padded")
         except Obstacle as error:
             obstacle = error.bare()
         except GraphtrackError:
@@ -216,6 +229,8 @@ class Dispatcher:
         except RuntimeError as error:  # out of memory, most likely, while making room
             obstacle = rules.failed(error)
         else:
+            if (survey := state.warmup.survey) is not None and survey.doubt is not None:
+                self._tell("is padded, which may change its result", survey.doubt)
             if (result := (graph := state.graph).run(miss.args, miss.kwargs)) is not MISS:
                 policy.note_capture(graph)
                 self.cache.add(miss.candidates, graph)
@@ -233,7 +248,7 @@ class Dispatcher:
         if self._is_refused(miss, obstacle):
             return self._eagerly(obstacle)
         policy.visit((miss := self._afresh(miss)).snapshot, self._hints, miss.padding)
-        return self._warming_up(miss, None, f"to warm up again, since {obstacle.cause}")
+        return self._warming_up(miss, None, f"to warm up again, since {obstacle.cause}", state.warmup.survey)
 
     def _is_refused(self, miss: _Miss, obstacle: Obstacle) -> bool:
         if is_refused := miss.candidates.policy.gives_up(obstacle):
@@ -262,30 +277,54 @@ class Dispatcher:
         return _RealCall(lambda args, kwargs: self.subject.function(*args, **kwargs))
 
     def _diverted(self, instead: Callable[..., Any]) -> _RealCall:
+        if self._buckets is not None:
+            cause = "it is split, and only a whole call can be padded"
+            self._tell("is not padded", Obstacle(cause, "Remove what `explain()` says splits it, or pad it yourself."))
+
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            captures, result = self.history.captures, instead(*args, **kwargs)
+            with out_arguments.patched_for(self._hints.names.mentioned):  # a split call may count its ops with a mode
+                captures, result = self.history.captures, instead(*args, **kwargs)
             if self.history.captures != captures:
                 self._dump()
             return result
 
         return _RealCall(run)
 
-    def _warming_up(self, miss: _Miss, state: WarmState | None, why: str) -> _RealCall:
+    def _warming_up(self, miss: _Miss, state: WarmState | None, why: str, survey: Survey | None) -> _RealCall:
+        """The call is padded only if `survey`, of an earlier one that was not, shows that to be safe."""
         self.history.ran_eagerly(why)
-        met = miss.candidates.policy.last_fingerprint
-        return _RealCall(lambda args, kwargs: self._warm_up(miss, state, met, self._hints))
+        met, hints = miss.candidates.policy.last_fingerprint, self._hints
+        survey = survey if padded_warmup.may_pad(survey, miss.padding) else None
+        real = miss.snapshot if miss.padding is None or survey else hints.snapshot(miss.args, miss.kwargs)
+        return _RealCall(lambda args, kwargs: self._warm_up(miss, state, met, hints, real, survey))
 
-    def _warm_up(self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints) -> Any:
+    def _warm_up(
+        self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints, real: Snapshot,
+        survey: Survey | None,
+    ) -> Any:  # fmt: skip
         with interrupts.Held():
-            result, warmup, recorder = warm_up(hints, before := miss.snapshot)
-            if miss.padding is not None:
-                result = _unpadded(result, miss, miss.padding, recorder)
+            given = padded_warmup.Given.of(miss.padding, real) if miss.padding else None
+            result, warmup, recorder = warm_up(hints, real)
+            if miss.padding is not None and survey is not None:
+                warmup.survey, warmup.is_padded = survey, True
+                try:
+                    result = miss.padding.cut(result, survey.cuts(miss.padding, result, []))
+                except Unpaddable as error:
+                    self._stop_padding(error.bare())
+                    raise GraphtrackError(error.describe(f"`{self.subject.name}` ran on padded arguments")) from None
             recorder.mark_outputs(dataflow.survivors(recorder.recording))
             self._real_calls.pop(id(miss.kwargs), None)
             with contextlib.suppress(locking.Stalled), locking.holding(self.lock), uncollected():
                 if state is not None and state.is_warm:
                     warmup.add(state.warmup)
-                note_uses(hints, recorder, before, after := hints.snapshot(before.args.value, before.kwargs.value))
+                note_uses(hints, recorder, real, after := hints.snapshot(real.args.value, real.kwargs.value))
+                if (before := miss.snapshot) is not real and given is not None:
+                    try:
+                        earlier = state.warmup.survey if state else None
+                        padded_warmup.note(warmup, earlier, given, recorder, result, after, compiles=hints.names.traced)
+                    except Unpaddable as error:
+                        self._stop_padding(error.bare())
+                    after = hints.snapshot(before.args.value, before.kwargs.value)
                 if after.obstacle is None:
                     policy = miss.candidates.policy
                     policy.note_warmup(WarmState(warmup), met, before, after, hints, miss.padding, recorder.is_born)
@@ -300,10 +339,23 @@ class Dispatcher:
         return miss._replace(snapshot=self._hints.snapshot(miss.snapshot.args.value, miss.snapshot.kwargs.value))
 
     def _padding(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Padding | None:
-        if self.options.buckets is None:
+        if self._buckets is None:
             return None
         named: list[tuple[int | str, str, Any]] = [(at, self.subject.parameter(at), v) for at, v in enumerate(args)]
-        return self.options.buckets.padding(named + [(key, key, v) for key, v in kwargs.items()], self.options.shared)
+        padding = self._buckets.padding(named + [(key, key, v) for key, v in kwargs.items()], self.options.shared)
+        if padding is None or padding.fills:
+            return padding
+        remedy = """Name each tensor to pad in "fill", by its path if it is inside an argument: `batch['ids']`."""
+        self._tell("is not padded", Obstacle("`buckets` finds no tensor to pad among its arguments", remedy))
+        return None
+
+    def _stop_padding(self, obstacle: Obstacle) -> None:
+        self._buckets = None
+        self._tell("is not padded", obstacle)
+
+    def _tell(self, what: str, obstacle: Obstacle) -> None:
+        if self.history.is_news(obstacle.cause):
+            obstacle.warn(obstacle.describe(f"`{self.subject.name}` {what}"))
 
     def _dump(self) -> None:
         if self.options.dump is None:
@@ -314,14 +366,3 @@ class Dispatcher:
         except GraphtrackError as error:
             if self.history.is_news("dump"):
                 Obstacle("", "").warn(printable(f"`{self.subject.name}` could not write its dump: {error}"))
-
-
-def _unpadded(result: Any, miss: _Miss, padding: Padding, recorder: Recorder) -> Any:
-    """After a warm-up on padded copies: pass its writes on to the real arguments, and cut its result."""
-    copies, written = [slot.value for slot in miss.snapshot.padded(padding)], dataflow.written(recorder.recording)
-    for key, copy in zip(padding.fills, copies, strict=True):
-        if serial(copy.untyped_storage()) in written:
-            real = miss.kwargs[key] if isinstance(key, str) else miss.args[key]
-            real.copy_(copy.narrow(padding.buckets.dim, 0, padding.rows))
-    own = {serial(copy.untyped_storage()) for copy in copies}
-    return padding.cut(result, lambda t: recorder.is_born(s := t.untyped_storage()) or serial(s) in own)

@@ -20,23 +20,25 @@ Signature = tuple[tuple[Any, ...], tuple[tuple[int | str, Hashable], ...]]
 
 
 def signature(args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding | None) -> Signature:
-    items: list[tuple[Any, Hashable]] = []
-    for key, value in (*enumerate(args), *kwargs.items()):
-        if padding is not None and key in padding.fills:
-            shape = list(value.shape)
-            shape[padding.buckets.dim] = padding.size
-            items.append((key, (Tensor, tuple(shape), value.dtype, value.device, value.requires_grad)))
-        else:
-            items.append((key, _key(value, _DEPTH)))
+    padded: dict[int, Hashable] = {}
+    for value in padding.tensors(args, kwargs) if padding else ():
+        assert padding is not None
+        shape = list(value.shape)
+        shape[padding.buckets.dim] = padding.size
+        padded[id(value)] = Tensor, tuple(shape), value.dtype, value.device, value.requires_grad
+    named: tuple[tuple[Any, Any], ...] = (*enumerate(args), *kwargs.items())
+    items = [(key, _key(value, _DEPTH, padded)) for key, value in named]
     return tuple([getter() for getter in modes.ALL.values()]), tuple(items)
 
 
 def layout_key(value: Any) -> Hashable:
-    return _key(value, _DEPTH)  # type: ignore[no-any-return]
+    return _key(value, _DEPTH, {})  # type: ignore[no-any-return]
 
 
-def _key(value: Any, depth: int) -> Any:
+def _key(value: Any, depth: int, padded: dict[int, Hashable]) -> Any:
     if isinstance(value, Tensor):
+        if padded and id(value) in padded:
+            return padded[id(value)]
         try:
             return Tensor, value.shape, value.dtype, value.device, value.requires_grad, significant_strides(value)
         except RuntimeError:  # sparse or nested
@@ -44,9 +46,9 @@ def _key(value: Any, depth: int) -> Any:
     if isinstance(value, np.ndarray):
         return np.ndarray, value.shape, value.dtype
     if depth and type(value) in (list, tuple):
-        return type(value), tuple([_key(item, depth - 1) for item in value])
+        return type(value), tuple([_key(item, depth - 1, padded) for item in value])
     if depth and type(value) is dict:
-        return dict, tuple([_key(item, depth - 1) for item in value.values()])
+        return dict, tuple([_key(item, depth - 1, padded) for item in value.values()])
     return type(value)
 
 

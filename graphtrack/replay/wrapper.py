@@ -7,6 +7,7 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import types
 import weakref
 from collections.abc import Callable
@@ -49,13 +50,18 @@ def subject_of(function: Callable[..., Any], options: Options, *, is_method: boo
     wanted = {"shared": options.shared, "buckets": (options.buckets and options.buckets.fill) or ()}
     for option, names in wanted.items():
         for unknown in (
-            () if takes_any else sorted(n for n in names if n not in parameters and not n.startswith("args["))
+            () if takes_any else sorted(n for n in names if _argument(option, n) not in (*parameters, "args"))
         ):
             raise GraphtrackError(
                 f"`{option}` names {unknown!r}, but the arguments of `{name}` are: {', '.join(parameters)}."
             )
     positional = tuple(p.name for p in parameters.values() if p.kind in _POSITIONAL)
     return Subject(function, name.rpartition("<locals>.")[2], positional, is_method)
+
+
+def _argument(option: str, path: str) -> str:
+    """`buckets` can name a tensor inside an argument."""
+    return re.split(r"[.\[]", path)[0] if option == "buckets" or path.startswith("args[") else path
 
 
 class Graphed(Transparent):

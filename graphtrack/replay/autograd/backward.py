@@ -23,6 +23,7 @@ from graphtrack.liveness import dataflow
 from graphtrack.memory.deferred import undisturbed
 from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import watched_calls
+from graphtrack.observe.recorder import storage_of
 from graphtrack.observe.source import Variable
 from graphtrack.replay import interrupts
 from graphtrack.replay.autograd.activation_spill import Activations, Lease, SecondBackward
@@ -201,10 +202,12 @@ class _Differentiate:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             with interrupts.Allowed():
                 found = torch.autograd.grad(edges, self._part.leaves, seeds, retain_graph=True, allow_unused=True)
-        dense = {at: grad for at, grad in enumerate(found) if grad is not None and grad.layout is torch.strided}
+        found = tuple(map(_with_memory, found))
+        dense = {at: grad for at, grad in enumerate(found) if grad is not None and storage_of(grad) is not None}
         for grad in (grad for grad in dense.values() if eager_on_cuda and grad.is_cuda):
             grad.record_stream(torch.cuda.current_stream(grad.device))
         held = {at for at, grad in dense.items() if activations.holds(grad.untyped_storage())}
+        held |= {at for at, grad in enumerate(found) if grad is not None and at not in dense and not grad.is_sparse}
         return tuple(grad.clone() if at in held else grad for at, grad in enumerate(found))
 
 
@@ -228,8 +231,14 @@ class Replayed(torch.autograd.Function):
             raise GraphtrackError(
                 f"In a replay of `{ctx.backward.activations.name}`, {HOOKED}. Call the plain function."
             )
-        found = ctx.backward(token.untyped_storage().graphtrack_lease, grads)
+        found = ctx.backward(token.untyped_storage().graphtrack_lease, tuple(map(_with_memory, grads)))
         return None, *(found if ctx.shapes is None else map(_cut_to, found, ctx.shapes))
+
+
+def _with_memory(grad: Any) -> Any:
+    if grad is None or not autograd.is_zero(grad):
+        return grad
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
 
 
 def _cut_to(grad: Tensor | None, shape: torch.Size) -> Tensor | None:

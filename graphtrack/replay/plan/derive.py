@@ -54,7 +54,7 @@ def derive(trace: Trace) -> ReplayPlan:
         cuda.graph.keep(*memory, cuda.uploads, cuda.checks)
         memory = (cuda.graph,)
     padded = None
-    if (padding := job.padding) is not None:
+    if (padding := job.padding) is not None and storages.padded:
         layouts = {find[slot]: layout_beside(padding.buckets.dim, slot.value) for slot in storages.padded}
         padded = PaddedInputs(
             padding.buckets.dim, range(padding.fewest, padding.size + 1), (*layouts,), (*layouts.values(),)

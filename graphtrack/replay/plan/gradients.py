@@ -11,6 +11,7 @@ from graphtrack.observe.source import Expr
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.activation_spill import Activations
 from graphtrack.replay.plan.replay_plan import AttachHistory
+from graphtrack.replay.record.results import NewTensor
 from graphtrack.replay.record.trace import Trace, survivors
 from graphtrack.replay.runtime import collectives
 from graphtrack.replay.state.slots import Kind
@@ -46,12 +47,19 @@ def attach_history(
     backwards = [backward.Backward(part, activations, job.wrap_backward, joining or None) for part in history.parts]
     pointers = storages & keepalive.keys()
     tensors = [s for s in job.snapshot.of_kind(Kind.TENSOR) if serial(s.value.untyped_storage()) in pointers]
+    copied = [
+        m.slot for buffer in trace.buffers if buffer.storage in storages and not buffer.is_array for m in buffer.members
+    ]
     triples = []
     for part in history.parts:
         leaves = dict.fromkeys(history.leaves[id(leaf)] for leaf in part.leaves)
         # Stepping one head's optimizer must not spoil the backward of another.
         needed = [s for s in tensors if not s.value.is_inference() and (s in leaves or not s.value.requires_grad)]
-        groups = tuple(part.outputs), tuple(find[slot] for slot in leaves), tuple(find[slot] for slot in needed)
+        # The graph has its own copy of these, but eager's backward would raise once they had been written.
+        needed += [s for s in copied if not s.value.is_inference() and (s in leaves or not history.parts[1:])]
+        checked = [find[slot] for slot in needed]
+        checked += [out for out in part.outputs if isinstance(out, NewTensor) and out.window.storage in storages]
+        groups = tuple(part.outputs), tuple(find[slot] for slot in leaves), tuple(checked)
         triples.append(Expr("tuple", tuple(Expr("tuple", group) for group in groups)))
     outputs = tuple(output for part in history.parts for output in part.outputs)
     return AttachHistory(outputs, Expr(backward.attacher(activations, backwards), tuple(triples)))

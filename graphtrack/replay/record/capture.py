@@ -24,6 +24,7 @@ from graphtrack.observe.sites import thread_site
 from graphtrack.observe.source import Variable
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.saving import Recycling, Saved, saving_into
+from graphtrack.replay.buckets import Cuts
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.journal import Assignment, Journal
@@ -301,8 +302,9 @@ class _Capturer:
             if slot.argument in hints.shared or not (observer.sees_all or slot.key == "grad"):
                 recorder.storage(self.stand_ins.seen(slot).untyped_storage())
         results = Results(
-            self.result, self.journal, find := Lookups(snapshot), self.stand_ins, recorder, hints, job.padding
-        )
+            self.result, self.journal, find := Lookups(snapshot), self.stand_ins, recorder, hints, job.padding,
+            self._cuts(),
+        )  # fmt: skip
         result, stores = results.build(self.result, "result"), tuple(map(results.store, self.assignments))
         with_history: dict[Variable, torch.Tensor] = {v: t for v, t in results.new_tensors.items() if t.grad_fn}
         history, spent = self._history(with_history, results.new_leaves)
@@ -328,6 +330,14 @@ class _Capturer:
             if survivors(recorder) or (history is None and holds_a_buffer(recorder)):
                 gc.collect(generation)
         return trace
+
+    def _cuts(self) -> Cuts:
+        padding, survey = self.job.padding, self.job.warmup.survey
+        if padding is None or survey is None or survey.rows == padding.size:
+            return {}
+        padded = [self.stand_ins.seen(slot) for slot in self.job.padded]
+        survey.compare(padding, padded, self.recorder.recording, self.observer.mixed)
+        return survey.cuts(padding, self.result, self.assignments)
 
     def _history(
         self, outputs: dict[Variable, torch.Tensor], new_leaves: dict[int, str]

@@ -3,12 +3,12 @@
 import functools
 import sys
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from graphtrack.compat import cudnn, distributed, schemas
+from graphtrack.compat import cudnn, distributed, out_arguments, schemas
 from graphtrack.compat.dispatcher import call_kernel
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
 from graphtrack.liveness import dataflow
@@ -48,8 +48,19 @@ class Watcher(FastObserver):
         self.workspaces = Workspaces()
         self.rnn_dropout = False
         self.groups: set[str] = set()  # the names of the process groups of its collectives
+        self.mixed: list[rules.Mixing] = []
+
+    def __enter__(self) -> Self:
+        out_arguments.PATCHES.acquire()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        out_arguments.PATCHES.release()
 
     def note(self, call: Call) -> None:
+        if (extent := rules.mixed_extent(call)) is not None:
+            self.mixed.append((call.name, self.site(), extent))
         if (group := rules.group_of(call)) is not None:
             self.groups.add(distributed.name_of(group))
         self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))

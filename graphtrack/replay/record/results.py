@@ -1,6 +1,7 @@
 """The call's result and its stores, as expressions that build them again after a replay."""
 
 import collections
+import functools
 import operator
 import types
 import weakref
@@ -12,13 +13,13 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from graphtrack.compat import dispatcher, references
+from graphtrack.compat import autograd, dispatcher, references
 from graphtrack.memory import TensorMeta
 from graphtrack.memory.layout import is_released
 from graphtrack.observe.operators import tensors_in
 from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.observe.source import Expr, Lookup, Variable
-from graphtrack.replay.buckets import Padding
+from graphtrack.replay.buckets import Cuts, Padding
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record import journal
 from graphtrack.replay.record.arrays import WatchedArray
@@ -61,7 +62,7 @@ class Results:
 
     def __init__(
         self, result: Any, log: Journal, find: Lookups, stand_ins: StandIns, recorder: Recorder, hints: Hints,
-        padding: Padding | None,
+        padding: Padding | None, cuts: Cuts,
     ) -> None:  # fmt: skip
         self.outputs: list[Output] = []
         self.new_tensors: dict[NewTensor, Tensor] = {}
@@ -71,10 +72,7 @@ class Results:
         # The first slot that has each object, or what stood in for it; and the first on each storage.
         self._slots = {id(log.current(s)): s for s in last_first if s.kind not in (Kind.VALUE, Kind.SAME)}
         self._owners = {serial(stand_ins.seen(s).untyped_storage()): s for s in last_first if s.kind is Kind.TENSOR}
-        self._cut: dict[int, int] = {}  # the dimension to cut back to `ROWS`, by a tensor's `id`
-        if padding is not None:
-            long = padding.cut_tensors(result, lambda tensor: recorder.is_born(tensor.untyped_storage()))
-            self._cut = dict.fromkeys(long, padding.buckets.dim)
+        self._cut = {key: dims for key, dims in cuts.items() if key not in self._slots}
         self._returned = {*map(id, tensors_in([result]))} - self._slots.keys() - self._cut.keys()
         self._built: dict[int, Any] = {}
         self._open: set[int] = set()
@@ -117,7 +115,9 @@ class Results:
             is_new = slot is None and self._recorder.is_born(value.untyped_storage())
             meta = TensorMeta(tuple(value.shape), value.stride(), value.dtype, value.nbytes, is_new, path)
             self.outputs.append(Output(meta, made))
-            return Expr("method", (made, "narrow", self._cut[id(value)], 0, ROWS)) if id(value) in self._cut else made
+            for dim in self._cut.get(id(value), ()):
+                made = Expr("method", (made, "narrow", dim, 0, ROWS))
+            return made
         if slot is not None:
             return self._find[slot]
         if isinstance(value, type | types.ModuleType | torch.Generator) or _is_plain_function(value):
@@ -179,6 +179,8 @@ class Results:
             raise Obstacle(f"`{path}` is not a plain dense tensor", "Return dense tensors.")
         if is_released(tensor):
             raise Obstacle(f"the storage of `{path}` has been released", "Release it outside the function.")
+        if autograd.is_zero(tensor):  # it has no bytes to copy
+            return Expr(functools.partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device), ())
         storage, base = tensor.untyped_storage(), references.base_of(tensor)
         self._recorder.hold(path, tensor)
         if base is not None and tensor.grad_fn and id(base) in self._returned:

@@ -38,8 +38,7 @@ class Job(Struct, frozen=True):
     @property
     def padded(self) -> dict[Slot, Tensor]:
         """With the element that each is padded with."""
-        fills = self.padding.fills.values() if self.padding else ()
-        return dict(zip(self.snapshot.padded(self.padding), fills, strict=True))
+        return self.snapshot.padded(self.padding)
 
 
 class Autograd(Struct, frozen=True):

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
@@ -17,8 +17,10 @@ from graphtrack.liveness import dataflow, sizing
 from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.replay import interrupts
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle, Stack
+from graphtrack.replay.record import rules
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.survey import Survey
 from graphtrack.replay.runtime import resizing
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Kind
@@ -51,6 +53,9 @@ class Warmup:
 
     obstacle: Obstacle | None = None  # known in advance, perhaps only once its outputs have been differentiated
     outputs_are_hooked: bool = False
+    mixed: list[rules.Mixing] = field(default_factory=list)
+    survey: Survey | None = None  # of a call that could have been padded
+    is_padded: bool = False
     count: int = 1
 
     def suffices(self, calls: int) -> bool:
@@ -111,6 +116,7 @@ def warm_up(hints: Hints, before: Snapshot) -> tuple[Any, Warmup, Recorder]:
         first_calls=profile.first_calls,
         backward_at=max(profile.backwards, key=lambda stack: [offset for _, offset in stack], default=()),
         given_shapes=given_shapes,
+        mixed=observer.mixed,
         made_shapes={t.shape for t in (*new, *_new_tensors([before.args.value, before.kwargs.value], recorder))},
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,
     )

@@ -55,9 +55,14 @@ class Snapshot:
         self._by_kinds.clear()
         self.obstacle, self.names_size = self.obstacle or wider.obstacle, wider.names_size
 
-    def padded(self, padding: Padding | None) -> list[Slot]:
-        keys = padding.fills if padding else ()
-        return [(self.kwargs if isinstance(key, str) else self.args).children["item", key] for key in keys]
+    def padded(self, padding: Padding | None) -> dict[Slot, Any]:
+        """With the element that each is padded with. A tensor that the function never names has no slot."""
+        if padding is None:
+            return {}
+        fills = dict(
+            zip(map(id, padding.tensors(self.args.value, self.kwargs.value)), padding.fills.values(), strict=True)
+        )
+        return {slot: fills[id(slot.value)] for slot in self.of_kind(Kind.TENSOR) if id(slot.value) in fills}
 
     def of_kind(self, *kinds: Kind) -> list[Slot]:
         if kinds not in self._by_kinds:

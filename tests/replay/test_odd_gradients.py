@@ -1,0 +1,50 @@
+"""Gradients and ops that take an unusual way through torch."""
+
+import pytest
+import torch
+
+
+@pytest.mark.parametrize("written", [0, 1], ids=["input", "output"])
+def test_a_write_to_a_saved_tensor_fails_the_backward(bench, written):
+    def program(wrap):
+        weight, failed = bench.vector().requires_grad_(), []
+        function = wrap(lambda x: (x * weight).tanh())
+        for i in range(5):
+            y = function(x := bench.vector(i))
+            (x, y)[written].add_(1)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
+                y.sum().backward()
+            failed.append(caught.type is RuntimeError)
+        return failed
+
+    bench.same(program)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+def test_gradients_can_come_in_a_batch(bench):
+    def program(wrap):
+        function = wrap(lambda x: (x * x).sin())
+        return [torch.autograd.functional.jacobian(function, bench.vector(i), vectorize=True) for i in range(4)]
+
+    bench.same(program)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_gradient_can_be_a_zero_tensor(bench, inside):
+    def program(wrap):
+        function, inputs = wrap(lambda x: x.sgn() if inside else x.sin()), [bench.vector(i) for i in range(6)]
+        for x in inputs:
+            y = function(x.requires_grad_())
+            (y if inside else y.sgn()).sum().backward()
+        return [x.grad for x in inputs]
+
+    bench.same(program)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+def test_matrix_rank_writes_its_out(bench):
+    def function(a):
+        torch.linalg.matrix_rank(a, out=(out := torch.full((), -1, device=a.device)))
+        return out
+
+    bench.same(lambda wrap: [*map(wrap(function), [torch.eye(3, device=bench.device)] * 4)], graphed=False)
