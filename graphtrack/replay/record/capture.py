@@ -22,6 +22,7 @@ from graphtrack.observe.sites import thread_site
 from graphtrack.observe.source import Variable
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.saving import Recycling, Saved, saving_into
+from graphtrack.replay.buckets import Cuts
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle
 from graphtrack.replay.record import rules, unseen_kernels
 from graphtrack.replay.record.journal import Assignment, Journal
@@ -35,9 +36,10 @@ from graphtrack.replay.record.trace import Autograd, Job, Trace, holds_a_buffer,
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.runtime import collectives, locking, resizing
 from graphtrack.replay.runtime.arena import aligned
+from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.pool import Need, pool_for
-from graphtrack.replay.runtime.transfers import Checks, Uploads
+from graphtrack.replay.runtime.transfers import Uploads
 from graphtrack.replay.state.hints import MAX_VALUE_NBYTES, Hints
 from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot
@@ -126,7 +128,8 @@ class _Capturer:
         self.recorder.begin(name)
         if self.pool.cuda is not None:
             self.pool.cuda.streams.follow()
-            transfers = Uploads(device, warmup.upload_nbytes), Checks(device, name) if warmup.has_checks else None
+            checks = DeviceChecks(device, warmup.generators) if warmup.has_checks else None
+            transfers = Uploads(device, warmup.upload_nbytes), checks
             self.cuda = CudaCapture(CudaGraph(self.pool.cuda), hints.workspaces, *transfers)
         self.pool.vacate()
         self.stand_ins = StandIns(buffers, self.pool, snapshot, hints, self.recorder, leaves=warmup.differentiable)
@@ -137,7 +140,8 @@ class _Capturer:
         )
         self.observer = CaptureObserver(
             self.recorder, profile, self.stand_ins, self.resizes, self.cuda,
-            name=name, tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
+            tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
+            can_repeat=not isinstance(hints.subject, backward.BackwardSubject),  # that uses up what its forward saved
         )  # fmt: skip
         self.askers = Askers(on_host=self.cuda is None)
         self.journal, self.saved = Journal(snapshot), weakref.WeakSet[Saved]()
@@ -231,9 +235,7 @@ class _Capturer:
             raise Obstacle("it registers a backward hook", remedy)
         if "grad" in seen:
             self._check_grad_inputs(observer.profile.grad_inputs)
-        if observer.users_check is not None and self.assignments:
-            cause = "a check on the host decides whether it goes on to store its results"
-            raise Obstacle(cause, "Return the condition, or use `torch.where`.", site=observer.users_check)
+        observer.cover.judge(stores=bool(self.assignments), takes_pointers="pointers" in seen)
         if observer.ran_mixed_graph:
             raise Obstacle("a compiled callee has both CUDA and C++ kernels", "Keep its tensors on one device.")
         if "numpy" in seen:
@@ -319,8 +321,9 @@ class _Capturer:
             if slot.argument in hints.shared or not (observer.sees_all or slot.key == "grad"):
                 recorder.storage(self.stand_ins.seen(slot).untyped_storage())
         results = Results(
-            self.result, self.journal, find := Lookups(snapshot), self.stand_ins, recorder, hints, job.padding
-        )
+            self.result, self.journal, find := Lookups(snapshot), self.stand_ins, recorder, hints, job.padding,
+            self._cuts(),
+        )  # fmt: skip
         result, stores = results.build(self.result, "result"), tuple(map(results.store, self.assignments))
         with_history: dict[Variable, torch.Tensor] = {v: t for v, t in results.new_tensors.items() if t.grad_fn}
         history, spent = self._history(with_history, results.new_leaves)
@@ -337,6 +340,7 @@ class _Capturer:
             "pointers" in observer.profile.seen, observer.rnn_dropout,
             result, tuple(results.outputs), tuple(results.new_tensors), stores,
             [(made.container, made.slot) for made in self.assignments], self.bumped, history, spent,
+            has_checks=bool(observer.cover.checks),
         )  # fmt: skip
         del results
         self.stand_ins.disown()
@@ -346,6 +350,14 @@ class _Capturer:
             if survivors(recorder) or (history is None and holds_a_buffer(recorder)):
                 gc.collect(generation)
         return trace
+
+    def _cuts(self) -> Cuts:
+        padding, survey = self.job.padding, self.job.warmup.survey
+        if padding is None or survey is None or survey.rows == padding.size:
+            return {}
+        padded = [self.stand_ins.seen(slot) for slot in self.job.padded]
+        survey.compare(padding, padded, self.recorder.recording, self.observer.mixed)
+        return survey.cuts(padding, self.result, self.assignments)
 
     def _history(
         self, outputs: dict[Variable, torch.Tensor], new_leaves: dict[int, str]

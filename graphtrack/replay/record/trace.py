@@ -38,8 +38,7 @@ class Job(Struct, frozen=True):
     @property
     def padded(self) -> dict[Slot, Tensor]:
         """With the element that each is padded with."""
-        fills = self.padding.fills.values() if self.padding else ()
-        return dict(zip(self.snapshot.padded(self.padding), fills, strict=True))
+        return self.snapshot.padded(self.padding)
 
 
 class Autograd(Struct, frozen=True):
@@ -82,6 +81,7 @@ class Trace(Struct, frozen=True):
     bumped: list[Slot]  # tensors whose version rose
     autograd: Autograd | None
     spent: tuple[Variable, ...]  # outputs that the call has differentiated itself
+    has_checks: bool
 
 
 def survivors(recorder: Recorder) -> list[Storage]:
