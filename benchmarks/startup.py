@@ -13,7 +13,8 @@ from benchmarks.peers import TOOLS, sampled, synchronize, table
 from graphtrack.observe.recorder import Recorder
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
-from graphtrack.replay.state.names import Names
+from graphtrack.replay.state.hints import Hints
+from graphtrack.replay.state.snapshot import Subject
 
 CALLS = {"tensordict": 3, "reduce-overhead": 3, "capture": 2, "backend": 2}  # up to the first replay; others take 1
 
@@ -51,7 +52,8 @@ def op_costs(function, make_arguments, rounds):
             plain()
 
     plain = functools.partial(function, *make_arguments())
-    modes = {"empty": EmptyMode, "observer": lambda: WarmupObserver(Recorder(), Profile(Names()))}
+    hints = Hints(Subject(plain, "plain", ()), frozenset())
+    modes = {"empty": EmptyMode, "observer": lambda: WarmupObserver(Recorder(), Profile(hints, []))}
     calls = {"plain": plain} | {name: functools.partial(under, mode) for name, mode in modes.items()}
     us = sampled(calls, rounds=rounds, repeats=1)
     us |= sampled({"warm-up": lambda: graphtrack.capture(plain)()}, rounds=1 + rounds // 10, repeats=1)

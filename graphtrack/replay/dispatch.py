@@ -197,11 +197,8 @@ class Dispatcher:
         if policy.backoff is not None and not was_backing_off and not insist:
             return self._eagerly(policy.backoff.obstacle, once="budget")
         is_warm = state is not None and state.is_warm and state.warmup.suffices(self._warmups)
-        if (
-            state is None
-            or not is_warm
-            or not padded_warmup.suffices(state.warmup, miss.padding, compiles=self._hints.names.traced)
-        ):
+        must_pad = self._hints.names.traced or bool(self._verify)  # a transcript has to have the graph's shapes
+        if state is None or not is_warm or not padded_warmup.suffices(state.warmup, miss.padding, compiles=must_pad):
             if insist:
                 raise GraphtrackError(
                     f"`{self.subject.name}` was replayed in a checkpointed forward, and that graph is gone or no "
@@ -243,7 +240,7 @@ class Dispatcher:
                 self._tell("is padded, which may change its result", survey.doubt)
             if (result := (graph := state.graph).run(miss.args, miss.kwargs)) is not MISS:
                 if state.warmup.transcript is not None and graph.plan is not None:
-                    graph.verifier = Verifier(graph.plan, state.warmup.transcript, self._verify)
+                    graph.verifier = Verifier(graph.plan, state.warmup.transcript, self._verify, state.warmup.survey)
                 policy.note_capture(graph)
                 self.cache.add(miss.candidates, graph)
                 self.history.captured(policy.cause)
@@ -360,8 +357,9 @@ class Dispatcher:
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with interrupts.Held():
-                result, _, recorder = warm_up(hints, miss.snapshot, real := Transcript(miss.snapshot))
-                result = result if padding is None else _unpadded(result, miss, padding, recorder)
+                result, *_ = warm_up(hints, miss.snapshot, real := Transcript(miss.snapshot))
+                if padding is not None and verifier.survey is not None:
+                    result = padding.cut(result, verifier.survey.cuts(padding, result, []))
                 if (difference := verifier.difference(real)) is not None:
                     self._drop(miss, graph, difference)
             return result

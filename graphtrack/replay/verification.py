@@ -5,6 +5,7 @@ from typing import Any
 from graphtrack.replay.guards.conditions import MISS, guarded
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.plan.replay_plan import ReplayPlan
+from graphtrack.replay.record.survey import Survey
 from graphtrack.replay.record.transcript import Transcript
 
 _REMEDY = "Something that it reads has no guard. Pass that value in, or call `reset()` after changing it."
@@ -13,7 +14,8 @@ _REMEDY = "Something that it reads has no guard. Pass that value in, or call `re
 class Verifier:
     """Of one graph."""
 
-    def __init__(self, plan: ReplayPlan, recorded: Transcript, every: int) -> None:
+    def __init__(self, plan: ReplayPlan, recorded: Transcript, every: int, survey: Survey | None) -> None:
+        self.survey = survey  # which says how a padded result is cut
         self._fits, self._in_place = guarded("fits", plan.guards, None), frozenset(plan.keepalive)
         self._recorded, self._every = recorded, every
 

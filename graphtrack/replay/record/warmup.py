@@ -21,8 +21,8 @@ from graphtrack.replay.record import rules
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.same_work import Work, work_of
-from graphtrack.replay.record.transcript import Transcript
 from graphtrack.replay.record.survey import Survey
+from graphtrack.replay.record.transcript import Transcript
 from graphtrack.replay.runtime import resizing
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Kind
