@@ -61,6 +61,8 @@ class Balance:
         here, other, self._context = contextvars.copy_context(), self._context, contextvars.Context()
         # A compiler, which the hook does not follow, sets some as it first runs.
         for variable in (each for each in {*here, *other} if self._undoes or each in self._places):
+            if variable.name.startswith("torch."):  # patching its config leaves a new, empty stack of patches
+                continue
             if here.get(variable, ABSENT) is not other.get(variable, ABSENT):
                 yield self._obstacle(f"it sets `{variable.name}`, a context variable", variable)
         if _digest(self._numpy) != _digest(np.random.get_state()):
