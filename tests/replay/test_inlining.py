@@ -360,3 +360,18 @@ def test_a_hook_that_an_eager_statement_registers_gets_the_whole_gradient(bench)
         return weight.grad
 
     bench.same(program, graphed=False, tolerance=1e-4)
+
+
+def test_a_host_read_splits_a_function_whose_shapes_never_come_twice(cuda):
+    def program(wrap):
+        @wrap
+        def function(prompt):
+            x = prompt.mean(0)
+            for _ in range(4):
+                x = (x * 2).sin().cos() + 1
+                x.sum().item()
+            return x
+
+        return [function(cuda.rows(i, n=2 + i)) for i in CALLS]
+
+    assert cuda.same(program).stats.split_calls >= 4

@@ -18,7 +18,7 @@ from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.recorder import Recorder, next_step, serial, storage_of
 from graphtrack.replay.autograd.backward import BackwardSubject
-from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles
+from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles, Stack
 from graphtrack.replay.record import effects, rules
 from graphtrack.replay.record.check_cover import CheckCover
 from graphtrack.replay.record.host_ops import HostRecorder
@@ -113,6 +113,7 @@ class WarmupObserver(Watcher):
         self.generators: list[torch.Generator] = []
         self.upload_nbytes = 0
         self.reads_on_host = False
+        self.certain: set[Stack] = set()  # of the obstacles that no capture could get past
         self.cpu_reads = Obstacles()  # obstacles only if the whole call is on the CPU
         self._recorded_streams: list[tuple[int, bool, Obstacle]] = []  # a storage, whether the call made it
         self.inner_steps: list[range] = []  # inside ops that a capture records whole
@@ -166,8 +167,10 @@ class WarmupObserver(Watcher):
         try:
             if schemas.reads_to_host(call.function):
                 if (check := check_under_way()) is None or check.is_users:
-                    is_certain = device is not None or rules.in_optimizer(sys._getframe())  # it counts on the host
-                    (self.profile.obstacles if is_certain else self.cpu_reads).add(rules.host_read())
+                    is_obstacle = device is not None or rules.in_optimizer(sys._getframe())  # it counts on the host
+                    read = rules.host_read()
+                    (self.profile.obstacles if is_obstacle else self.cpu_reads).add(read)
+                    self.certain.update([read.stack] if device is not None and check is None else [])
                 return
             rules.check_shape(call)
             if device is not None:
@@ -175,6 +178,7 @@ class WarmupObserver(Watcher):
                 rules.check_copy_to_host(call)
         except Obstacle as obstacle:
             self.profile.obstacles.add(obstacle.bare())
+            self.certain.add(obstacle.stack)
 
     def _note_cuda(self, call: Call, tensors: list[Tensor], device: torch.device) -> None:
         self.device = device

@@ -52,6 +52,7 @@ class Warmup:
     op_count: int  # of those that touch bytes
     obstacles: list[Obstacle]  # that it passed, and a capture would stop at unless they come only once
     first_calls: dict[CodeType, Stack]  # how each function was first reached
+    certain: set[Stack]  # where those are that no capture could get past
     backward_at: Stack  # of its last backward
     given_shapes: dict[str, torch.Size]  # of the tensors in its arguments, by path
     made_shapes: set[torch.Size]  # of the new tensors in its result, and in its arguments
@@ -128,6 +129,7 @@ def warm_up(hints: Hints, before: Snapshot, transcript: Transcript | None = None
         op_count=sum(bool(op.writes) for op in recorder.recording.ops),
         obstacles=list(obstacles.values()),
         first_calls=profile.first_calls,
+        certain=observer.certain,
         backward_at=max(profile.backwards, key=lambda stack: [offset for _, offset in stack], default=()),
         given_shapes=given_shapes,
         mixed=observer.mixed,

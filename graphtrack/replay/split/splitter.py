@@ -62,6 +62,8 @@ class Splitter:
         self._calls, self._odd_calls, self._is_settled, self._counted_cuts = 0, 0, False, -1
         self._settled_in = -1, -1, -1
         self._obstacles = Obstacles()
+        self._recurring: Obstacle | None = None  # met by the last two warm-ups
+        self._last_flags: Hashable = None
         self._grown: list[str] = []  # for each of the last warm-ups in a row, a cache that had grown
         self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
 
@@ -74,10 +76,15 @@ class Splitter:
         return *flags, self._attributes.get("training")
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-        is_split = self._causes and (self._flags(args, kwargs) in self._causes or len(self._causes) > _MOST_FLAGS)
+        flags = self._flags(args, kwargs)
+        is_split = self._causes and (flags in self._causes or len(self._causes) > _MOST_FLAGS)
+        if not is_split and (obstacle := self._recurring) is not None:  # though no state has come twice yet
+            self._recurring = None
+            return self.refused(obstacle) if flags == self._last_flags else None
         if not is_split and self._grown[1:]:
             path, self._grown = self._grown[-1], []
             return self.refused(Obstacle(f"`{path}` has a new shape after each call", "Use a static cache.", path=path))
+        self._last_flags = flags
         return self._run if is_split and not saved_tensor_hooks() else None
 
     def warmed_up(self, warmup: Warmup) -> None:
@@ -85,6 +92,8 @@ class Splitter:
         if last is not None:  # the first call may have met obstacles that only set things up
             for obstacle in warmup.obstacles:
                 self._obstacles.add(obstacle)
+        again = last.certain & warmup.certain if last else set()
+        self._recurring = next((obstacle for obstacle in warmup.obstacles if obstacle.stack in again), None)
         paths = _fed_back(last, warmup) if last else []
         self._grown = self._grown + paths[:1] if paths else []
         own = [code for code in warmup.first_calls if not is_library(code.co_filename)]
