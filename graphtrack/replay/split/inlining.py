@@ -163,12 +163,9 @@ class _Inliner:
         self, statement: ast.stmt, pieces: list[tuple[Any, bool]], callees: list[Cut], after: int, scope: _Scope
     ) -> int:
         """A statement whose calls are steps of their own."""
-        program, site, invoke, value = (
-            self._program,
-            self._cut.sites[statement],
-            self._invoke(statement),
-            self._temporary(),
-        )
+        program, site, value = self._program, self._cut.sites[statement], self._temporary()
+        calls = [piece for piece, is_call in pieces if is_call]
+        invoke = self._invoke(statement if calls[1:] else calls[0])
         resume_at, resumptions = program.register("resume"), list[int]()
         caller = _Caller(self._at[value], resume_at, resumptions, scope.loops, (*self._caller.invokes, invoke))
         prologues = {id(cut.code): _Inliner(program, cut, self._inlined, caller).prologue() for cut in callees}

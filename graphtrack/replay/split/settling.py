@@ -32,6 +32,8 @@ def _can_inline(cut: Cut) -> bool:
     """Registers stand for a frame's variables, but not for its cells, nor for the handlers of `try` and `with`."""
     if cut.names is None or cut.namespace is None or cut.names.pinned or not cut.eager or cut.chain is not None:
         return False
+    if any(getattr(node, "arg", "") == "stacklevel" for statement in cut.eager for node in variables.header(statement)):
+        return False  # its warning is about its caller's frame
     others = (
         s for s in cut.names.statements if variables.blocks(s) and not isinstance(s, ast.If | ast.For | ast.While)
     )
