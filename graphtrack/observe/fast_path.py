@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -70,7 +70,7 @@ class FastObserver(Observer):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         # Written out in one piece: each call of a Python function adds a few percent to the cost of observing.
         # A profile hook is for the program's own Python, so it is off meanwhile.
-        if type(hook := sys.getprofile()) is MethodType:
+        if type(hook := sys.getprofile()) is MethodType or type(hook) is FunctionType:
             sys.setprofile(None)
         else:
             hook = None  # one that is written in C could not be put back

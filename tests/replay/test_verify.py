@@ -14,14 +14,17 @@ VERIFIED = "to verify a graph"
 @pytest.fixture
 def hidden():
     """An operator whose kernel reads a list that no guard can reach."""
-    state, library = [2.0, None], torch.library.Library("verified", "FRAGMENT")
+    holder, library = torch.fx.Graph(), torch.library.Library("verified", "FRAGMENT")
     library.define("scale(Tensor x) -> Tensor")
 
+    holder.state = [2.0, None]  # on torch's own machinery
+
     def scale(x):
+        state = holder.state
         return x * state[0] if state[1] is None else state[1](x)
 
     library.impl("scale", scale, "CompositeExplicitAutograd")
-    yield state
+    yield holder.state
     library._destroy()
 
 

@@ -40,7 +40,7 @@ _ENTRIES = {
         os._createenviron signal.raise_signal
         sys._getframe sys._getframemodulename sys.audit sys.exc_info sys.exception sys.getdefaultencoding
         sys.getfilesystemencoding sys.getprofile sys.getrefcount sys.getsizeof sys.gettrace sys.intern sys.is_finalizing
-        thread.allocate_lock threading.RLock
+        gc.isenabled thread.allocate_lock threading.RLock threading.current_thread
         warnings.catch_warnings warnings.simplefilter warnings.filterwarnings warnings.deprecated
         torch.cuda.memory.empty_cache torch.accelerator.memory.empty_cache
     """,
@@ -51,7 +51,7 @@ _ENTRIES = {
     """,
     Purity.READS: """
         os._Environ.__getitem__ logging.Logger.isEnabledFor logging.Logger.getEffectiveLevel warnings.warn
-        gc.isenabled posix.getpid posix.getcwd sys.getrecursionlimit thread.get_ident thread.get_native_id
+        posix.getpid posix.getcwd sys.getrecursionlimit thread.get_ident thread.get_native_id
     """,
     Purity.HARMLESS: "gc.collect",
     Purity.EFFECT: """
