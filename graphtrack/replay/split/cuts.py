@@ -1,8 +1,10 @@
 """The tree of functions on the way to a call's obstacles: where each is cut, and what its eager statements call."""
 
 import ast
+import builtins
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any, Protocol
@@ -21,6 +23,7 @@ from graphtrack.replay.split.rewrite import KEEP, TABLE, UNBOUND, Driver, Outlin
 from graphtrack.replay.state.snapshot import Subject
 
 _CALL_MODULE = Module.__call__
+_NO_DRIVER: Any = (type(None), object(), None, None, [])
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
@@ -90,6 +93,7 @@ class Cut:
         self._context, self._starts = context, set[ast.stmt]()
         self.names = variables.Variables(self.definition) if self.definition else None
         self._idle: set[Run] = set()  # parts that run inside the driver
+        self._last: tuple[Callable[[], Any], Any, Any, Any, list[FunctionType]] = _NO_DRIVER
         self._driver: tuple[CodeType, CellType] | None = None
         self.namespace: dict[str, Any] | None = None
         self.name = code.co_qualname.rpartition("<locals>.")[2]
@@ -98,6 +102,10 @@ class Cut:
 
     def driver(self, function: FunctionType) -> Callable[..., Any]:
         """What does `function`'s work, with its defaults and its cells."""
+        last, built, defaults, keywords, made = self._last
+        is_same = built is self._driver and last() is function and self.chain is None
+        if is_same and defaults is function.__defaults__ and keywords is function.__kwdefaults__:
+            return made[0]
         if self.definition is None:
             return sourceless.rerouted(function, self._site(None))
         self.namespace = function.__globals__ if self.namespace is None else self.namespace
@@ -110,8 +118,11 @@ class Cut:
             for cut in (self, *chain.inlined):  # a shorter chain would meet the same
                 cut._failed_at = cut._eager_count()
             self._context.cuts += 1
-        code, table = self._driver or self._build(function.__globals__)
-        return instantiate(code, function, table)
+        code, table = built = self._driver or self._build(function.__globals__)
+        made = [instantiate(code, function, table)]
+        last = weakref.ref(function, lambda _: made.clear())  # its cells must not outlive it
+        self._last = last, built, function.__defaults__, function.__kwdefaults__, made
+        return made[0]
 
     def _build(self, namespace: dict[str, Any]) -> tuple[CodeType, CellType]:
         definition, names, cuts, old, parts = self.definition, self.names, self._context.cuts, self.parts, {}
@@ -123,11 +134,17 @@ class Cut:
 
         eager, starts, idle = {*self.eager}, {*self._starts}, self._idle
         eager |= names.pinned if eager or starts or not names.can_move_whole else set()
-        driver = Driver(definition, names, eager, starts, outline_of)
+        driver = Driver(definition, names, eager, starts, outline_of, self.may_be_routed)
         table = [parts[each.run][1] if isinstance(each, Outline) else self._site(each) for each in driver.table]
         self.parts, built = parts, (driver.code, CellType([*table, driver.table]))
         self._driver = built if cuts == self._context.cuts else None  # another thread may have cut it meanwhile
         return built
+
+    def may_be_routed(self, callee: ast.expr) -> bool:
+        """A builtin has no ops to graph, and guards find `getattr` and its like by how the call is spelled."""
+        if not isinstance(callee, ast.Name) or not hasattr(builtins, callee.id) or self.names is None:
+            return True
+        return callee.id in (*self.names.locals, *self.code.co_freevars) or callee.id in (self.namespace or ())
 
     def _part(self, outline: Outline, namespace: dict[str, Any]) -> tuple[Outline, Part]:
         function = FunctionType(outline.code, namespace)
@@ -160,9 +177,12 @@ class Cut:
     @property
     def is_idle(self) -> bool:
         """Whether all of it has run, and none of it is worth a graph."""
-        sites = [site for own, site in self.sites.items() if own is None or variables.makes_calls(own)]
+        sites = [site for own, site in self.sites.items() if own is None or self._routes_calls(own)]
         has_run = self._driver is not None and self.chain is None
         return has_run and all(part.is_idle for _, part in self.parts.values()) and all(s.is_idle for s in sites)
+
+    def _routes_calls(self, statement: ast.stmt) -> bool:
+        return any(isinstance(node, ast.Call) and self.may_be_routed(node.func) for node in variables.header(statement))
 
     def bypass_idle_parts(self) -> None:
         if self.chain is not None:
@@ -192,7 +212,7 @@ class Cut:
                 part.forget()
 
     def forget_parts(self) -> None:
-        self._idle, self._driver = set(), None
+        self._idle, self._driver, self._last = set(), None, _NO_DRIVER
         for _, part in self.parts.values():
             part.forget()
 

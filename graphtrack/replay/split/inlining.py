@@ -1,7 +1,6 @@
 """From a function that is cut, and the callees that are cut beneath it, to one list of steps."""
 
 import ast
-import builtins
 import copy
 import functools
 import itertools
@@ -68,7 +67,6 @@ class _Inliner:
         self._function_at = program.register(cut.code.co_name)
         self._own = [*self._at.values(), self._function_at]
         self._parts = {statement: part for run, (_, part) in cut.parts.items() for statement in run}
-        self._written = {*self._names.locals, *cut.code.co_freevars, *self._namespace}
 
     def prologue(self) -> Prologue:
         node, caller = self._definition.node, self._caller
@@ -277,7 +275,5 @@ class _Inliner:
         call.args, call.func = [call.func, *call.args], found.value
 
     def _is_routed(self, callee: ast.expr) -> bool:
-        """Guards find `getattr` and its like by how the call is spelled."""
-        if isinstance(callee, ast.Subscript) and getattr(callee.value, "id", "") == TABLE:
-            return False
-        return not isinstance(callee, ast.Name) or callee.id in self._written or not hasattr(builtins, callee.id)
+        is_helper = isinstance(callee, ast.Subscript) and getattr(callee.value, "id", "") == TABLE
+        return not is_helper and self._cut.may_be_routed(callee)

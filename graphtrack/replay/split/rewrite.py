@@ -125,7 +125,7 @@ def outline(definition: Definition, names: Variables, run: Run) -> Outline:
     return Outline(run, definition.compile(node), inputs, outputs)
 
 
-def route_calls(statement: ast.AST, index: int, wanted: Callable[[ast.expr], bool] = lambda callee: True) -> None:
+def route_calls(statement: ast.AST, index: int, wanted: Callable[[ast.expr], bool]) -> None:
     """Make `f(x)` into `table[index](f)(x)`, in the statement's header."""
     for call in [node for node in variables.header(statement) if isinstance(node, ast.Call) and wanted(node.func)]:
         site = parse_at(f"{TABLE}[{index}]()", call)[0].value
@@ -137,11 +137,11 @@ class Driver:
 
     def __init__(
         self, definition: Definition, names: Variables, eager: Collection[ast.stmt], starts: Collection[ast.stmt],
-        outline_of: Callable[[Run], Outline | None],
+        outline_of: Callable[[Run], Outline | None], is_routed: Callable[[ast.expr], bool],
     ) -> None:  # fmt: skip
         """A new part begins at each of `starts`, even with no eager statement before it. With no outline it stays."""
         self.table: list[Outline | ast.stmt] = []
-        self._eager, self._starts, self._outline_of = eager, starts, outline_of
+        self._eager, self._starts, self._outline_of, self._is_routed = eager, starts, outline_of, is_routed
         node = copy.copy(definition.node)
         declared = declarations("global", names.globals) + declarations("nonlocal", names.nonlocals)
         declared += f"if 0: {commas(sorted(names.locals))}{_KEPT} = ()"
@@ -169,7 +169,7 @@ class Driver:
     def _opened(self, statement: ast.stmt, may_catch: bool) -> ast.stmt:
         (made,) = _inline((statement,))
         if statement in self._eager and not isinstance(made, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            route_calls(made, len(self.table))
+            route_calls(made, len(self.table), self._is_routed)
             self.table.append(statement)
         for original, block in zip(variables.blocks(statement), variables.blocks(made), strict=True):
             block[:] = self._block(original, may_catch=may_catch or variables.may_catch(statement))

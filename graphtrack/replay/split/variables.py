@@ -49,10 +49,6 @@ def header(node: ast.AST) -> Iterator[ast.AST]:
             yield from header(child)
 
 
-def makes_calls(statement: ast.stmt) -> bool:
-    return any(isinstance(node, ast.Call) for node in header(statement))
-
-
 def jumps(block: Iterable[ast.stmt], *, in_loop: bool = False) -> Iterator[ast.stmt]:
     """The `return`, `break` and `continue` statements that leave `block`."""
     for statement in block:
