@@ -174,10 +174,9 @@ class RecapturePolicy:
             is_cheap = slot.kind is Kind.TENSOR and slot.argument and path not in hints.written
             return self.changes[path] >= (1 if is_cheap or slot.key == "grad" else 2)
         is_new_number = hints.subject.is_part and new.kind is not Kind.IDENTITY and not isinstance(slot.value, bool)
-        if (
-            self.changes[path] >= self.counters.get(path, _PART_CHANGES if is_new_number else _CHANGES)
-            and self.backoff is None
-        ):
+        is_restless = isinstance(slot.value, float) and not self.captures  # it has not stood still for one capture
+        allowed = (1 if is_restless else _PART_CHANGES) if is_new_number else _CHANGES
+        if self.changes[path] >= self.counters.get(path, allowed) and self.backoff is None:
             self.backoff = Backoff(
                 self._obstacle(slot, old, new), guarded("read", (), Lookup(_token, (Lookups(snapshot)[slot],)))
             )

@@ -51,6 +51,7 @@ class Context:
     strict: bool
     current: _Current = field(default_factory=_Current)
     cuts: int = 0  # how often anything has been cut
+    numbers: dict[str, set[Hashable]] = field(default_factory=dict)  # that its arguments had before it was split
     idle_parts: int = 0  # how many have been found to have no use for a graph
     may_differentiate_inside: bool = False  # with respect to an intermediate, which a sibling output would not see
     may_differentiate_twice: bool = False  # on some later call, when a replayed forward could only raise
@@ -192,13 +193,15 @@ class PartCutter:
         return self._subject.function if self.is_final or is_new else None  # a shape is not watched until it recurs
 
     def _count_changes(self, named: Iterable[tuple[str, Any]]) -> None:
-        shape, self._shape = self._shape, self._context.current.tally.shape
+        shape, self._shape, earlier = self._shape, self._context.current.tally.shape, self._context.numbers
         if self.has_replayed:
             self._values.clear()
         self.has_replayed = False
         for name, value in named:
             if shape != self._shape and not isinstance(value, float):  # another batch size explains all but those
                 self._values[name].clear()
+            if not self._layouts and repr(value if type(value) in (int, float) else None) in earlier.get(name, ()):
+                self._values[name] |= earlier[name]
             self._values[name].add(repr(value) if is_value(value) else signature.layout_key(value))
         for name in [name for name, values in self._values.items() if len(values) >= _CHANGES and not self.is_final]:
             is_plain = all(isinstance(value, str) for value in self._values.pop(name))

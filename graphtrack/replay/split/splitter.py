@@ -78,6 +78,8 @@ class Splitter:
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
         flags = self._flags(args, kwargs)
         is_split = self._causes and (flags in self._causes or len(self._causes) > _MOST_FLAGS)
+        if not self._causes:
+            self._note_numbers(args, kwargs)
         if not is_split and (obstacle := self._recurring) is not None:  # though no state has come twice yet
             self._recurring = None
             return self.refused(obstacle) if flags == self._last_flags else None
@@ -86,6 +88,14 @@ class Splitter:
             return self.refused(Obstacle(f"`{path}` has a new shape after each call", "Use a static cache.", path=path))
         self._last_flags = flags
         return self._run if is_split and not saved_tensor_hooks() else None
+
+    def _note_numbers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A part need not find out again that one keeps changing. One that comes back starts its count anew."""
+        numbers = self._context.numbers
+        for name, value in (*zip(self._subject.parameters, args, strict=False), *kwargs.items()):
+            if type(value) in (int, float):
+                seen = numbers.get(name, set())
+                numbers[name] = {repr(value)} if repr(value) in seen or len(seen) > 8 else {repr(value), *seen}
 
     def warmed_up(self, warmup: Warmup) -> None:
         last, self._warmup = self._warmup, warmup
