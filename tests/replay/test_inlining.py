@@ -375,3 +375,14 @@ def test_a_host_read_splits_a_function_whose_shapes_never_come_twice(cuda):
         return [function(cuda.rows(i, n=2 + i)) for i in CALLS]
 
     assert cuda.same(program).stats.split_calls >= 4
+
+
+def test_a_fused_transformer_layer_is_no_obstacle(cuda):
+    def program(wrap):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).to(cuda.device).eval()
+        wrapper = wrap(layer)
+        with torch.no_grad():
+            return [wrapper(cuda.rows(i, n=2 + i // 3)[None]) for i in range(9)]
+
+    stats = cuda.same(program, tolerance=1e-5).stats
+    assert (stats.captures, stats.eager_calls) == (3, 3)

@@ -145,9 +145,9 @@ class WarmupObserver(Watcher):
             self._note_stream(*call.args)
         if call.touches_bytes:
             tensors = tensors_in((call.args, call.kwargs) if call.kwargs else call.args)
-            if (device := _cuda_device(call, tensors)) is not None:
+            self._note_obstacle(call, device := _cuda_device(call, tensors))
+            if device is not None:
                 self._note_cuda(call, tensors, device)
-            self._note_obstacle(call, device)
             op = call.function
             self.look_inside(call)
             if (device is None and call.function is not op) or call.name in _WHOLE_LAYERS:
