@@ -9,20 +9,18 @@ from collections.abc import Callable, Collection, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any, Protocol
 
-from torch.nn import Module
-
 from graphtrack.compat import nn_modules
 from graphtrack.liveness.records import Site
 from graphtrack.observe.sites import PACKAGE, is_library, site_at
 from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.split import rewrite, sourceless, variables
+from graphtrack.replay.split.callees import CALL_MODULE, instantiate, resolve
 from graphtrack.replay.split.definitions import definition_of, original_of, position_of
 from graphtrack.replay.split.parts import Context, Part
 from graphtrack.replay.split.rewrite import KEEP, TABLE, UNBOUND, Driver, Outline, Run
 from graphtrack.replay.state.snapshot import Subject
 
-_CALL_MODULE = Module.__call__
 _NO_DRIVER: Any = (type(None), object(), None, None, [])
 _COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
@@ -34,40 +32,6 @@ def _can_cut(code: CodeType) -> bool:
 
 def _is_observer(code: CodeType) -> bool:
     return code.co_filename.startswith(PACKAGE) and is_library(code.co_filename) and code is not MARKED
-
-
-def instantiate(code: CodeType, like: FunctionType, table: CellType | None = None) -> FunctionType:
-    """A function with the globals, the defaults and the cells of `like`."""
-    closure = _picker(code.co_freevars, like.__code__.co_freevars)((*(like.__closure__ or ()), table))
-    made = FunctionType(code, like.__globals__, None, like.__defaults__, closure)
-    made.__kwdefaults__ = like.__kwdefaults__
-    return made
-
-
-@functools.lru_cache(maxsize=1024)
-def _picker(wanted: tuple[str, ...], own: tuple[str, ...]) -> Callable[[tuple[Any, ...]], Any]:
-    places = [(*own, TABLE).index(name) for name in wanted]
-    if not places[1:]:
-        return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-    return operator.itemgetter(*places)
-
-
-def resolve(callee: Any) -> tuple[FunctionType | None, tuple[Any, ...]]:
-    """The Python function that a call enters first, past a module's own machinery, and the instance it is given."""
-    kind = type(callee)
-    if kind is FunctionType:
-        return callee, ()
-    if kind is MethodType:
-        function, instance = callee.__func__, callee.__self__
-    elif kind is BuiltinFunctionType or kind is type:
-        return None, ()
-    else:
-        function, instance = kind.__call__, callee
-        if function is not _CALL_MODULE and function is not _class_attribute(kind, "__call__"):  # a static method, say
-            return None, ()
-    if function is _CALL_MODULE and nn_modules.only_calls_forward(instance):
-        return resolve(instance.forward)
-    return (function, (instance,)) if type(function) is FunctionType else (None, ())
 
 
 class Joined(Protocol):
@@ -278,7 +242,7 @@ class CallSite:
         if function is None:
             is_partial = kind is functools.partial
             return functools.partial(self(callee.func), *callee.args, **callee.keywords) if is_partial else callee
-        is_hooked = function is _CALL_MODULE and self._is_marked and not nn_modules.is_compiled(instance[0])
+        is_hooked = function is CALL_MODULE and self._is_marked and not nn_modules.is_compiled(instance[0])
         if is_hooked and (hooked := _hooked_call()):
             return MethodType(instantiate(hooked, nn_modules.call_with_hooks, CellType([self])), *instance)
         _, target = self._known.get(id(function.__code__)) or self._meet(function.__code__)
@@ -291,7 +255,7 @@ class CallSite:
     def is_cut(self, code: CodeType) -> bool:
         """Whether a callee with this code may lead to an obstacle."""
         if (code := original_of(code)) not in self.cuts:
-            return code is Module.__call__.__code__ and self._is_marked
+            return code is CALL_MODULE.__code__ and self._is_marked
         return (cut := self.cuts[code]) is None or cut.definition is None or bool(cut.eager)
 
     def _meet(self, found: CodeType) -> tuple[CodeType, Cut | Part | None]:
@@ -330,7 +294,7 @@ class CallSite:
         self._is_marked = True
         if code not in self.cuts:
             self.wholes = {other: part for other, part in self.wholes.items() if other != code}
-            if code is not Module.__call__.__code__:
+            if code is not CALL_MODULE.__code__:
                 self.cuts = self.cuts | {code: Cut(code, self._context) if _can_cut(code) else None}
             self._context.cuts += 1
             self._known = {}
@@ -361,10 +325,6 @@ class CallSite:
             yield cut
             for site in list(cut.sites.values()):
                 yield from site.walk()
-
-
-def _class_attribute(cls: type, name: str) -> object:
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
 @functools.cache

@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from graphtrack.replay.split.cuts import CallSite, instantiate, resolve
+from graphtrack.replay.split.callees import instantiate, resolve
+from graphtrack.replay.split.cuts import CallSite
 from graphtrack.replay.split.definitions import original_of
 from graphtrack.replay.state.slots import ABSENT
 
