@@ -64,6 +64,11 @@ def checks_aliasing(mode: object) -> bool:
     return type(mode).__name__ == "_AnalyzeCustomOpInputOutputMode"
 
 
+def allocator_variable() -> object:
+    """Triton's context variable, which torch 2.11's Inductor sets anew before each launch."""
+    return getattr(sys.modules.get("triton.runtime._allocation"), "_allocator", None)
+
+
 def kernel_name(kernel: Any) -> str:
     return str(getattr(kernel, "__name__", None) or kernel.fn.__name__)
 

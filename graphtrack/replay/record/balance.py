@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphtrack.compat import switches
+from graphtrack.compat import launches, switches
 from graphtrack.compat.switches import Switch
 from graphtrack.liveness.records import Site
 from graphtrack.observe.sites import site_above
@@ -63,7 +63,8 @@ class Balance:
         for variable in (each for each in {*here, *other} if self._undoes or each in self._places):
             if variable.name.startswith("torch."):  # patching its config leaves a new, empty stack of patches
                 continue
-            if here.get(variable, ABSENT) is not other.get(variable, ABSENT):
+            is_set = here.get(variable, ABSENT) is not other.get(variable, ABSENT)
+            if is_set and (variable in self._places or variable is not launches.allocator_variable()):
                 yield self._obstacle(f"it sets `{variable.name}`, a context variable", variable)
         if _digest(self._numpy) != _digest(np.random.get_state()):
             yield from self._numpy_draw()
