@@ -148,10 +148,11 @@ def test_a_traceback_shows_the_generated_line_and_the_text_goes_with_its_functio
         check((1, 0), {})
     frame = traceback.extract_tb(raised.tb)[-1]
     assert (frame.name, frame.line) == ("check", "v3 = c1(v1, v2, )")
-    del check, raised
+    file = frame.filename
+    del check, raised, frame  # from Python 3.13 a frame's summary holds its code
     for count in range(3, 300):  # pushes it out of the cache of compiled texts
         guarded("check", [Guard("arity", (ARGS, count))], None)
-    assert frame.filename not in linecache.cache
+    assert file not in linecache.cache
 
 
 def test_explain_meta_and_dumps_print_the_plan(device, tmp_path):

@@ -243,7 +243,8 @@ class Profile:
         elif (module := getattr(callee, "__module__", None)) in ("torch", "torch._C"):
             if name == "_cuda_getCurrentBlasHandle":
                 self.seen.add("extension")
-            self._effects.call_torch(frame, name)
+            if name in vars(torch._C) or name in vars(torch):  # Python 3.14 also shows methods of its classes
+                self._effects.call_torch(frame, name)
         elif module != "builtins" or name in _IMPURE_BUILTINS:
             self._judge_function(frame, callee, purity.name_of_builtin(callee))
 
