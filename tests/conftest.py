@@ -4,6 +4,9 @@ import re
 import pytest
 import torch
 
+if torch.__version__ < "2.12":  # there, this import fails once a test has destroyed an operator
+    import torch._inductor.decomposition
+
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # The tests that rest on what differs between releases of torch or Triton: private calls, the allocator, autograd.
 VERSIONED = re.compile(
