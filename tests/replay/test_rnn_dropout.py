@@ -5,7 +5,7 @@ import torch
 
 import graphtrack
 from graphtrack.compat import cudnn
-from graphtrack.replay.record import observers
+from graphtrack.replay.record import capture_observer, observers
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def state(monkeypatch):
     monkeypatch.setattr(cudnn, "RNN", "aten.cumsum.default")
     monkeypatch.setattr(cudnn, "drops_out", lambda args: args[1] == 0)
     monkeypatch.setattr(cudnn, "dropout_state", lambda device: state["address"])
-    for observer in (observers.WarmupObserver, observers.CaptureObserver):
+    for observer in (observers.WarmupObserver, capture_observer.CaptureObserver):
         monkeypatch.setattr(observer, "_fast_ops", {id(torch.ops.aten.cumsum.default): None})
     return state
 
