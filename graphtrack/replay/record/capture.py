@@ -25,9 +25,9 @@ from graphtrack.replay.autograd.saving import Recycling, Saved, saving_into
 from graphtrack.replay.buckets import Cuts
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, Obstacle
 from graphtrack.replay.record import rules, unseen_kernels
+from graphtrack.replay.record.capture_observer import CaptureObserver, CudaCapture
 from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.literals import watching_lists
-from graphtrack.replay.record.capture_observer import CaptureObserver, CudaCapture
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.results import Results
 from graphtrack.replay.record.same_work import Askers, work_of

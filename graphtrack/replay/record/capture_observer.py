@@ -1,24 +1,20 @@
 """The observer of a capture, which decides what becomes of each op."""
 
 import functools
-import sys
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from graphtrack.compat import cudnn, distributed, out_arguments, schemas
-from graphtrack.compat.dispatcher import call_kernel
+from graphtrack.compat import cudnn, schemas
 from graphtrack.compat.storage import raw_stream, stream_is_capturing
 from graphtrack.liveness import dataflow
 from graphtrack.memory.devices import CPU
-from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
-from graphtrack.observe.recorder import Recorder, next_step, serial, storage_of
-from graphtrack.replay.autograd.backward import BackwardSubject
-from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles, Stack
+from graphtrack.observe.recorder import Recorder, storage_of
+from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.record import effects, rules
 from graphtrack.replay.record.check_cover import CheckCover
 from graphtrack.replay.record.host_ops import HostRecorder
@@ -27,13 +23,11 @@ from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.raising import check_under_way
 from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.record.unseen_kernels import UnseenKernels
-from graphtrack.replay.runtime.arena import aligned
 from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.cuda import CudaGraph
 from graphtrack.replay.runtime.resizing import Resizes
 from graphtrack.replay.runtime.transfers import Uploads
-from graphtrack.replay.runtime.workspaces import Workspaces, call_on, may_multiply
-from graphtrack.replay.state.hints import Hints
+from graphtrack.replay.runtime.workspaces import call_on, may_multiply
 from graphtrack.replay.state.slots import Slot
 
 _NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")

@@ -2,38 +2,25 @@
 
 import functools
 import sys
-from collections.abc import Hashable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from graphtrack.compat import cudnn, distributed, out_arguments, schemas
 from graphtrack.compat.dispatcher import call_kernel
-from graphtrack.compat.storage import raw_stream, stream_is_capturing
-from graphtrack.liveness import dataflow
-from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
-from graphtrack.observe.recorder import Recorder, next_step, serial, storage_of
+from graphtrack.observe.recorder import Recorder, next_step, serial
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles, Stack
-from graphtrack.replay.record import effects, rules
-from graphtrack.replay.record.check_cover import CheckCover
-from graphtrack.replay.record.host_ops import HostRecorder
+from graphtrack.replay.record import rules
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.raising import check_under_way
-from graphtrack.replay.record.stand_ins import StandIns
-from graphtrack.replay.record.unseen_kernels import UnseenKernels
 from graphtrack.replay.runtime.arena import aligned
-from graphtrack.replay.runtime.checks import DeviceChecks
-from graphtrack.replay.runtime.cuda import CudaGraph
-from graphtrack.replay.runtime.resizing import Resizes
-from graphtrack.replay.runtime.transfers import Uploads
-from graphtrack.replay.runtime.workspaces import Workspaces, call_on, may_multiply
+from graphtrack.replay.runtime.workspaces import Workspaces, may_multiply
 from graphtrack.replay.state.hints import Hints
-from graphtrack.replay.state.slots import Slot
 
 # Their temporaries are most of a call's memory, and the pool is sized from what the warm-up sees.
 _WHOLE_LAYERS = {"aten._transformer_encoder_layer_fwd.default", "aten._native_multi_head_attention.default"}

@@ -13,8 +13,8 @@ from graphtrack.observe.source import Variable
 from graphtrack.replay.autograd.backward import Subgraph
 from graphtrack.replay.autograd.saving import Recycling, Saved
 from graphtrack.replay.buckets import Padding
-from graphtrack.replay.record.host_ops import HostOp
 from graphtrack.replay.record.capture_observer import CudaCapture
+from graphtrack.replay.record.host_ops import HostOp
 from graphtrack.replay.record.results import NewTensor, Output, Store
 from graphtrack.replay.record.stand_ins import Buffer
 from graphtrack.replay.record.warmup import Warmup
