@@ -10,9 +10,9 @@ class UncapturableError(GraphtrackError):
 
 
 class HazardError(GraphtrackError):
-    """A graph is about to use memory that does not hold what the program expects.
+    """A graph is about to use memory, or a value, that is not what the program expects.
 
-    `kind` is one of `freed`, `moved`, `rebound`, `overwritten` and `not_captured`.
+    `kind` is one of `freed`, `moved`, `rebound`, `overwritten`, `not_captured` and `stale`.
     """
 
     def __init__(self, kind: str, message: str) -> None:

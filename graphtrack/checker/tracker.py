@@ -40,10 +40,11 @@ class Tracker:
     `peak_pool_nbytes` is the most that the pools of the graphs captured or replayed under it reserved at one time.
     """
 
-    def __init__(self, on_hazard: OnHazard = "raise") -> None:
+    def __init__(self, on_hazard: OnHazard = "raise", *, stale: bool = False) -> None:
         if on_hazard not in get_args(OnHazard):
             raise GraphtrackError(f"`on_hazard` must be 'raise', 'warn' or 'record', not {on_hazard!r}.")
         self.on_hazard: str = on_hazard
+        self.stale = stale
         self.hazards: list[Hazard] = []
         self.own_hazards: list[Hazard] = []
         self.peak_pool_nbytes = 0
@@ -118,7 +119,7 @@ class Tracker:
             self.own_hazards.append(hazard)
 
 
-def track(on_hazard: OnHazard = "raise") -> Tracker:
+def track(on_hazard: OnHazard = "raise", *, stale: bool = False) -> Tracker:
     """Return a context manager that checks every CUDA graph captured inside it, on any thread.
 
     At a hazard it raises `HazardError` before the wrong value is used, or warns, or only records it.
@@ -129,18 +130,18 @@ def track(on_hazard: OnHazard = "raise") -> Tracker:
     >>> tracker.hazards
     []
     """
-    return Tracker(on_hazard)
+    return Tracker(on_hazard, stale=stale)
 
 
 _installed: Tracker | None = None
 
 
-def install(on_hazard: OnHazard = "raise") -> Tracker:
-    """Track until the process ends. A second call returns the same tracker, with the new `on_hazard`."""
+def install(on_hazard: OnHazard = "raise", *, stale: bool = False) -> Tracker:
+    """Track until the process ends. A second call returns the same tracker, with the new options."""
     global _installed
-    tracker = Tracker(on_hazard)
+    tracker = Tracker(on_hazard, stale=stale)
     if _installed is None or _installed not in _SESSION.trackers:
         _installed = tracker.__enter__()
         atexit.register(tracker.__exit__)
-    _installed.on_hazard = on_hazard
+    _installed.on_hazard, _installed.stale = on_hazard, stale
     return _installed

@@ -16,8 +16,11 @@ from graphtrack.liveness.records import Capture, Hazard, Holder, Op, Pool, Recor
 from graphtrack.liveness.text import format_nbytes, printable
 
 FORMAT = "graphtrack"
-VERSION = 1
+VERSION = 2
 SIZE_LIMIT = 512 * 2**20
+
+# Version 2 only adds kinds of hazard, which a reader of version 1 would take for damage.
+_KINDS_OF_VERSION_1 = {"freed", "moved", "rebound", "overwritten", "not_captured"}
 
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "storages": Storage,
@@ -66,9 +69,14 @@ def schema() -> dict[str, Any]:
     return msgspec.json.schema(_Dump)
 
 
+def _oldest_version(recording: Recording) -> int:
+    """The oldest that can hold the recording, so that earlier releases open all that they can."""
+    return 1 if _KINDS_OF_VERSION_1.issuperset(hazard.kind for hazard in recording.hazards) else VERSION
+
+
 def write_dump(recording: Recording, path: StrPath) -> None:
     sites: dict[Site, int] = {}
-    document: dict[str, Any] = {"format": FORMAT, "version": VERSION, "about": recording.about}
+    document: dict[str, Any] = {"format": FORMAT, "version": _oldest_version(recording), "about": recording.about}
     for table, names in _SITE_FIELDS.items():
         rows = document[table] = []
         for record in getattr(recording, table):

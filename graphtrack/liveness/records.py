@@ -13,7 +13,7 @@ Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Step = Annotated[int, Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Natural, ...], Meta(max_length=1024)]
 Origin = Literal["input", "external", "intermediate", "output", "blob"]
-HazardKind = Literal["freed", "moved", "rebound", "overwritten", "not_captured"]
+HazardKind = Literal["freed", "moved", "rebound", "overwritten", "not_captured", "stale"]
 
 
 class Site(Struct, frozen=True, gc=False):

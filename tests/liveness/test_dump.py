@@ -89,7 +89,7 @@ def refusal(path, **options):
         (b"<!DOCTYPE html>", "not a graphtrack dump"),
         (pickle.dumps({"segments": []}), "pickle"),
         (b'{"a":' * 2_000_000, "nests too deeply"),  # Python 3.14 goes as deep as the stack allows
-        (b'{"format": "graphtrack", "version": 2, "storages": "all new"}', "version 2.*upgrade"),
+        (b'{"format": "graphtrack", "version": 3, "storages": "all new"}', "version 3.*upgrade"),
         (b'{"format": "graphtrack", "version": "1"}', "version"),
         (b'{"format": "graphtrack", "version": 1}', "missing required field"),
         (b'{"format": "graphtrack", "version": 1, "about": {"a": "\xe9"}}', "UTF-8"),
