@@ -1,0 +1,22 @@
+"""`track()` over a whole serving engine."""
+
+import pytest
+
+import graphtrack
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.fixture
+def engine():
+    from . import serving_engine  # it needs Triton
+
+    return serving_engine
+
+
+def test_a_serving_engine_runs_in_silence_and_gives_eagers_tokens(engine):
+    expected = engine.Runner(use_graphs=False).generate()
+    with graphtrack.track() as tracker:
+        assert engine.Runner().generate() == expected
+    assert not tracker.hazards
+    assert [capture.replays for capture in tracker.liveness().recording.captures] == [2, 1, 1]
