@@ -17,8 +17,9 @@ from graphtrack.replay.guards.conditions import MISS, Run
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.plan import wording
 from graphtrack.replay.plan.replay_plan import ReplayPlan
+from graphtrack.replay.record.survey import Survey
+from graphtrack.replay.record.transcript import Transcript
 from graphtrack.replay.runtime.pool import Need
-from graphtrack.replay.verification import Verifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,16 @@ class Meta:
 
     inputs: list[TensorMeta]
     outputs: list[TensorMeta]
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    """What `verify` compares a graph's real calls with."""
+
+    fits: Run  # the graph's guards alone
+    in_place: frozenset[int]  # the storages that the graph uses where they are
+    transcript: Transcript
+    survey: Survey | None  # which says how a padded result is cut
 
 
 def never(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -49,7 +60,7 @@ class CachedGraph:
             (plan.need, plan.owner, plan.groups) if plan else (Need(), None, set[str]())
         )
         self.replays = 0
-        self.verifier: Verifier | None = None
+        self.baseline: Baseline | None = None
         self.ended: str | None = None  # why
         self.only_lost_its_pool = False  # so it can be captured again with no warm-up
         self._watches = [self._watch(reference(), name) for reference, name in watched]
@@ -68,7 +79,7 @@ class CachedGraph:
         if self.ended is None:
             self.ended, self.only_lost_its_pool = why, only_lost_its_pool
             self.run, self.swap, self.plan, self._recorder, self._watches = never, never, None, None, []
-            self.verifier = None
+            self.baseline = None
 
     def recorders(self) -> list[Recorder]:
         """The capture's recorder, and one with the replays' outputs that are small views of large storages."""

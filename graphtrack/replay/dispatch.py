@@ -31,6 +31,7 @@ from graphtrack.replay.options import Options
 from graphtrack.replay.pipeline import capture_graph, refusal
 from graphtrack.replay.recapture_policy import WarmState
 from graphtrack.replay.record import padded_warmup, rules
+from graphtrack.replay.record.padded_warmup import PaddedWarmup, Padder
 from graphtrack.replay.record.survey import Survey, Unpaddable
 from graphtrack.replay.record.trace import Job
 from graphtrack.replay.record.transcript import Transcript
@@ -98,11 +99,11 @@ class Dispatcher:
         self._turns, self._real_calls, self._cutter, self._parts = turns, turns.real_calls, cutter, parts
         self.cache = GraphCache(subject, options.max_graphs)
         self.last = self.first_try = CachedGraph()  # the wrapper tries the latter itself, unless calls are verified
-        self._verify = options.verify_every()
+        self._verifier = Verifier(options, history, self.cache, turns.lock)
+        self._verify = bool(self._verifier.every)
         self._warmups = max(options.warmup, 2 if self._verify else 0)  # a first call is no measure for the others
-        self._differed: set[object] = set()  # the lines at which a graph has failed verification
         self._wrap_backward = wrap_backward
-        self._buckets = options.buckets  # until padding is found to be wrong
+        self._padder = Padder(subject, options.buckets, options.shared, history.tell)
         self._hints = Hints(subject, options.shared, cutter is not None and not options.strict)
         self._warmed: Recorder | None = None
         self._token = Lessee(turns.lock)
@@ -113,8 +114,8 @@ class Dispatcher:
 
     def reset(self) -> None:
         self._hints, self._warmed = Hints(self.subject, self.options.shared, self._hints.can_split), None
-        self._differed.clear()
-        self._buckets = self.options.buckets
+        self._verifier.reset()
+        self._padder.reset()
         self.cache.clear()
 
     def liveness(self) -> Liveness:
@@ -163,11 +164,12 @@ class Dispatcher:
         cutter, has_graphs = self._cutter, bool(self.cache.graphs())
         if cutter is not None and not has_graphs and (instead := cutter.divert(args, kwargs)):
             return self._diverted(instead)
-        padding = self._padding(args, kwargs)
+        padding = self._padder.padding(args, kwargs)
         graphs, policy = candidates = self.cache.find(signature.signature(args, kwargs, padding))
         for graph in itertools.chain(graphs, (graph for graph in graphs if graph.swap(args, kwargs) is True)):
-            if (verifier := graph.verifier) and not insist and verifier.is_due(graph.replays, args, kwargs):
-                return self._verifying(args, kwargs, padding, candidates, graph, verifier)
+            is_verified = self._verify and not insist
+            if is_verified and (run := self._verifier.real_call(graph, candidates, self._hints, args, kwargs, padding)):
+                return _RealCall(run)
             if (result := graph.run(args, kwargs)) is not MISS:
                 self.cache.touch(candidates, graph)
                 return self._replayed(graph, result) if graph.obstacle is None else self._eagerly(graph.obstacle)
@@ -197,7 +199,7 @@ class Dispatcher:
         if policy.backoff is not None and not was_backing_off and not insist:
             return self._eagerly(policy.backoff.obstacle, once="budget")
         is_warm = state is not None and state.is_warm and state.warmup.suffices(self._warmups)
-        must_pad = self._hints.names.traced or bool(self._verify)  # a transcript has to have the graph's shapes
+        must_pad = self._hints.names.traced or self._verify  # a transcript has to have the graph's shapes
         if state is None or not is_warm or not padded_warmup.suffices(state.warmup, miss.padding, compiles=must_pad):
             if insist:
                 raise GraphtrackError(
@@ -227,7 +229,7 @@ class Dispatcher:
             job = Job(self._hints, state.warmup, miss.snapshot, padding, self._token, self._wrap_backward)
             state.graph, rescue = capture_graph(job)
         except Unpaddable as error:
-            self._stop_padding(error.bare())
+            self._padder.stop(error)
             return self._eagerly("since it cannot be padded")
         except Obstacle as error:
             obstacle = error.bare()
@@ -236,11 +238,9 @@ class Dispatcher:
         except RuntimeError as error:  # out of memory, most likely, while making room
             obstacle = rules.failed(error)
         else:
-            if (survey := state.warmup.survey) is not None and survey.doubt is not None:
-                self._tell("is padded, which may change its result", survey.doubt)
+            self._padder.note_capture(state.warmup)
             if (result := (graph := state.graph).run(miss.args, miss.kwargs)) is not MISS:
-                if state.warmup.transcript is not None and graph.plan is not None:
-                    graph.verifier = Verifier(graph.plan, state.warmup.transcript, self._verify, state.warmup.survey)
+                self._verifier.note_capture(graph, state.warmup)
                 policy.note_capture(graph)
                 self.cache.add(miss.candidates, graph)
                 self.history.captured(policy.cause)
@@ -288,9 +288,7 @@ class Dispatcher:
         return _RealCall(lambda args, kwargs: self.subject.function(*args, **kwargs))
 
     def _diverted(self, instead: Callable[..., Any]) -> _RealCall:
-        if self._buckets is not None:
-            cause = "it is split, and only a whole call can be padded"
-            self._tell("is not padded", Obstacle(cause, "Remove what `explain()` says splits it, or pad it yourself."))
+        self._padder.note_split()
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with out_arguments.patched_for(self._hints.names.mentioned):  # a split call may count its ops with a mode
@@ -305,37 +303,26 @@ class Dispatcher:
         """The call is padded only if `survey`, of an earlier one that was not, shows that to be safe."""
         self.history.ran_eagerly(why)
         met, hints = miss.candidates.policy.last_fingerprint, self._hints
-        survey = survey if padded_warmup.may_pad(survey, miss.padding) else None
-        real = miss.snapshot if miss.padding is None or survey else hints.snapshot(miss.args, miss.kwargs)
-        return _RealCall(lambda args, kwargs: self._warm_up(miss, state, met, hints, real, survey))
+        padded = None
+        if miss.padding is not None:
+            padded = PaddedWarmup(self._padder, miss.padding, survey, hints, miss.snapshot, miss.args, miss.kwargs)
+        return _RealCall(lambda args, kwargs: self._warm_up(miss, state, met, hints, padded))
 
     def _warm_up(
-        self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints, real: Snapshot,
-        survey: Survey | None,
-    ) -> Any:  # fmt: skip
+        self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints, padded: PaddedWarmup | None
+    ) -> Any:
+        before, real = miss.snapshot, padded.real if padded else miss.snapshot
         with interrupts.Held():
-            given = padded_warmup.Given.of(miss.padding, real) if miss.padding else None
             result, warmup, recorder = warm_up(hints, real, Transcript(real) if self._verify else None)
-            if miss.padding is not None and survey is not None:
-                warmup.survey, warmup.is_padded = survey, True
-                try:
-                    result = miss.padding.cut(result, survey.cuts(miss.padding, result, []))
-                except Unpaddable as error:
-                    self._stop_padding(error.bare())
-                    raise GraphtrackError(error.describe(f"`{self.subject.name}` ran on padded arguments")) from None
+            result = padded.cut(result, warmup) if padded else result
             recorder.mark_outputs(dataflow.survivors(recorder.recording))
             self._real_calls.pop(id(miss.kwargs), None)
             with contextlib.suppress(locking.Stalled), locking.holding(self.lock), uncollected():
                 if state is not None and state.is_warm:
                     warmup.add(state.warmup)
                 note_uses(hints, recorder, real, after := hints.snapshot(real.args.value, real.kwargs.value))
-                if (before := miss.snapshot) is not real and given is not None:
-                    try:
-                        earlier = state.warmup.survey if state else None
-                        padded_warmup.note(warmup, earlier, given, recorder, result, after, compiles=hints.names.traced)
-                    except Unpaddable as error:
-                        self._stop_padding(error.bare())
-                    after = hints.snapshot(before.args.value, before.kwargs.value)
+                if padded:
+                    after = padded.finish(warmup, state.warmup if state else None, recorder, result, after)
                 if after.obstacle is None:
                     policy = miss.candidates.policy
                     policy.note_warmup(WarmState(warmup), met, before, after, hints, miss.padding, recorder.is_born)
@@ -344,63 +331,10 @@ class Dispatcher:
                     self._cutter.warmed_up(warmup)
         return result
 
-    def _verifying(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding | None, candidates: Candidates,
-        graph: CachedGraph, verifier: Verifier,
-    ) -> _RealCall:  # fmt: skip
-        seen, hints = padding.pad(args, kwargs) if padding else (args, kwargs), self._hints
-        miss = _Miss(args, kwargs, padding, candidates, hints.snapshot(*seen))
-        self.cache.touch(candidates, graph)
-        graph.replays += 1  # its capture was not wasted
-        # To the splitter, a part that is not replayed is one that has no graph.
-        self.history.replayed() if self.subject.is_part else self.history.ran_eagerly("to verify a graph")
-
-        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with interrupts.Held():
-                result, *_ = warm_up(hints, miss.snapshot, real := Transcript(miss.snapshot))
-                if padding is not None and verifier.survey is not None:
-                    result = padding.cut(result, verifier.survey.cuts(padding, result, []))
-                if (difference := verifier.difference(real)) is not None:
-                    self._drop(miss, graph, difference)
-            return result
-
-        return _RealCall(run)
-
-    def _drop(self, miss: _Miss, graph: CachedGraph, difference: Obstacle) -> None:
-        """The first time, the call is captured again. What differs twice would go on differing."""
-        graph.end("it failed verification")
-        with contextlib.suppress(locking.Stalled), locking.holding(self.lock):
-            if difference.site in self._differed:
-                self.cache.add(miss.candidates, refusal(self._hints.snapshot(miss.args, miss.kwargs), difference))
-            self._differed.add(difference.site)
-        message = difference.describe(f"`{self.subject.name}` failed verification, and its graph is dropped")
-        if self.options.strict:
-            raise GraphtrackError(message)
-        difference.warn(message)
-
     # Bookkeeping.
 
     def _afresh(self, miss: _Miss) -> _Miss:
         return miss._replace(snapshot=self._hints.snapshot(miss.snapshot.args.value, miss.snapshot.kwargs.value))
-
-    def _padding(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Padding | None:
-        if self._buckets is None:
-            return None
-        named: list[tuple[int | str, str, Any]] = [(at, self.subject.parameter(at), v) for at, v in enumerate(args)]
-        padding = self._buckets.padding(named + [(key, key, v) for key, v in kwargs.items()], self.options.shared)
-        if padding is None or padding.fills:
-            return padding
-        remedy = """Name each tensor to pad in "fill", by its path if it is inside an argument: `batch['ids']`."""
-        self._tell("is not padded", Obstacle("`buckets` finds no tensor to pad among its arguments", remedy))
-        return None
-
-    def _stop_padding(self, obstacle: Obstacle) -> None:
-        self._buckets = None
-        self._tell("is not padded", obstacle)
-
-    def _tell(self, what: str, obstacle: Obstacle) -> None:
-        if self.history.is_news(obstacle.cause):
-            obstacle.warn(obstacle.describe(f"`{self.subject.name}` {what}"))
 
     def _dump(self) -> None:
         if self.options.dump is None:

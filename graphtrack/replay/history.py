@@ -66,6 +66,11 @@ class History:
         self.captures += 1
         self._causes.append(printable(f"capture {self.captures}, at call {self.stats.calls + 1}: {cause}"))
 
+    def tell(self, what: str, obstacle: Obstacle) -> None:
+        """Warn, once for each cause."""
+        if self.is_news(obstacle.cause):
+            obstacle.warn(obstacle.describe(f"`{self._name}` {what}"))
+
     def is_news(self, topic: str) -> bool:
         """Whether this is the first that the user hears of `topic`."""
         if topic in self._reported or len(self._reported) >= _REMEMBERED:

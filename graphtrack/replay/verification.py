@@ -1,28 +1,80 @@
-"""`verify=N`: which calls of a graph run for real, and what those are compared with."""
+"""`verify=N`: which calls of a graph run for real, and what happens if one differs from the graph."""
 
+import contextlib
+import threading
+from collections.abc import Callable
 from typing import Any
 
+from graphtrack.errors import GraphtrackError
+from graphtrack.replay import interrupts
+from graphtrack.replay.buckets import Padding
+from graphtrack.replay.cache import Candidates, GraphCache
+from graphtrack.replay.cached_graph import Baseline, CachedGraph
 from graphtrack.replay.guards.conditions import MISS, guarded
+from graphtrack.replay.history import History
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.plan.replay_plan import ReplayPlan
-from graphtrack.replay.record.survey import Survey
+from graphtrack.replay.options import Options
+from graphtrack.replay.pipeline import refusal
 from graphtrack.replay.record.transcript import Transcript
+from graphtrack.replay.record.warmup import Warmup, warm_up
+from graphtrack.replay.runtime import locking
+from graphtrack.replay.state.hints import Hints
 
 _REMEDY = "Something that it reads has no guard. Pass that value in, or call `reset()` after changing it."
 
 
 class Verifier:
-    """Of one graph."""
+    """Of one wrapper's graphs."""
 
-    def __init__(self, plan: ReplayPlan, recorded: Transcript, every: int, survey: Survey | None) -> None:
-        self.survey = survey  # which says how a padded result is cut
-        self._fits, self._in_place = guarded("fits", plan.guards, None), frozenset(plan.keepalive)
-        self._recorded, self._every = recorded, every
+    def __init__(self, options: Options, history: History, cache: GraphCache, lock: threading.RLock) -> None:
+        self.every = options.verify_every()  # 0 for never
+        self._strict, self._history, self._cache, self._lock = options.strict, history, cache, lock
+        self._differed: set[object] = set()  # the lines at which a graph has failed
 
-    def is_due(self, calls: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether this call is the graph's, and is to run for real. The graph has had `calls` so far."""
-        return (calls + 1) % self._every == 0 and self._fits(args, kwargs) is not MISS
+    def reset(self) -> None:
+        self._differed.clear()
 
-    def difference(self, real: Transcript) -> Obstacle | None:
-        found = real.difference(self._recorded, self._in_place)
-        return None if found is None else Obstacle(found[0], _REMEDY, site=found[1])
+    def note_capture(self, graph: CachedGraph, warmup: Warmup) -> None:
+        if warmup.transcript is not None and (plan := graph.plan) is not None:
+            fits = guarded("fits", plan.guards, None)
+            graph.baseline = Baseline(fits, frozenset(plan.keepalive), warmup.transcript, warmup.survey)
+
+    def real_call(
+        self, graph: CachedGraph, candidates: Candidates, hints: Hints, args: tuple[Any, ...], kwargs: dict[str, Any],
+        padding: Padding | None,
+    ) -> Callable[..., Any] | None:  # fmt: skip
+        """What to run in place of a replay, if this call is the graph's and its turn has come."""
+        baseline = graph.baseline
+        if baseline is None or (graph.replays + 1) % self.every or baseline.fits(args, kwargs) is MISS:
+            return None
+        before = hints.snapshot(*(padding.pad(args, kwargs) if padding else (args, kwargs)))
+        self._cache.touch(candidates, graph)
+        graph.replays += 1  # its capture was not wasted
+        # To the splitter, a part that is not replayed is one that has no graph.
+        self._history.replayed() if hints.subject.is_part else self._history.ran_eagerly("to verify a graph")
+
+        def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with interrupts.Held():
+                result, *_ = warm_up(hints, before, real := Transcript(before))
+                if padding is not None and baseline.survey is not None:
+                    result = padding.cut(result, baseline.survey.cuts(padding, result, []))
+                if (found := real.difference(baseline.transcript, baseline.in_place)) is not None:
+                    self._drop(graph, candidates, hints, args, kwargs, Obstacle(found[0], _REMEDY, site=found[1]))
+            return result
+
+        return run
+
+    def _drop(
+        self, graph: CachedGraph, candidates: Candidates, hints: Hints, args: tuple[Any, ...], kwargs: dict[str, Any],
+        difference: Obstacle,
+    ) -> None:  # fmt: skip
+        """The first time, the call is captured again. What differs twice would go on differing."""
+        graph.end("it failed verification")
+        with contextlib.suppress(locking.Stalled), locking.holding(self._lock):
+            if difference.site in self._differed:
+                self._cache.add(candidates, refusal(hints.snapshot(args, kwargs), difference))
+            self._differed.add(difference.site)
+        message = difference.describe(f"`{hints.subject.name}` failed verification, and its graph is dropped")
+        if self._strict:
+            raise GraphtrackError(message)
+        difference.warn(message)
