@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.storage_table import SharedPool, StorageTable, TrackedStorage, covering
@@ -104,6 +105,7 @@ class CheckingObserver(PassiveObserver):
     def on_recorded(self, call: Call, result: Any, op: Op) -> None:
         tensors = call.reads + call.writes + self._made(call, result)
         if (device := _device_of(call)) is not None and _is_captured(device):
+            self._note_input(call)
             addresses = {key: tensor.untyped_storage().data_ptr() for key, tensor in self._reached(call, tensors)}
             self.graph[op.step] = GraphOp(addresses, _is_custom(call), self._pointers(call, op.site))
         elif device is not None:
@@ -122,6 +124,14 @@ class CheckingObserver(PassiveObserver):
         self.used_names.finish()
         self.paths.add_scopes(self.used_names.scopes)
         return with_origins(self.recorder.recording, allocated)
+
+    def _note_input(self, call: Call) -> None:
+        """A graph has no arguments, so its input is taken to be the first tensor it reads that is no parameter."""
+        for tensor in () if self.capture.inputs else call.reads:
+            is_weight = isinstance(tensor, Parameter) or isinstance(tensor._base, Parameter)
+            if not is_weight and (storage := storage_of(tensor)) is not None and not self.recorder.is_born(storage):
+                self.capture.inputs = (f"{dtype_name(tensor.dtype)}{list(tensor.shape)}",)
+                return
 
     def _refuse(self, call: Call, tensors: list[Tensor], site: Site | None) -> None:
         accesses = [access_to(tensor, call.name, site) for _, tensor in self._reached(call, tensors)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from graphtrack.checker.storage_table import TrackedStorage
 from graphtrack.liveness.accesses import Access, Writer
+from graphtrack.liveness.names import obscurity
 from graphtrack.liveness.records import HazardKind, Site
 from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.observe.holders import search
@@ -48,13 +49,8 @@ def _holders() -> dict[int, list[str]]:
             found.setdefault(serial(storage), []).append(link.path())
     for holders in found.values():  # a view's base is no second holder
         distinct = [path for path in dict.fromkeys(holders) if not path.endswith("._base")] or holders
-        holders[:] = sorted(distinct, key=_obscurity)
+        holders[:] = sorted(distinct, key=obscurity)
     return found
-
-
-def _obscurity(path: str) -> tuple[bool, bool]:
-    """`engine.logits` says more than a helper's `x`, and either says more than a way through a closure."""
-    return "<" in path or ".grad_fn" in path, path.isidentifier()
 
 
 def _quoted(names: list[str]) -> str:
@@ -73,7 +69,7 @@ def _headline(violation: Violation, graph: str | None, name: str) -> str:
     if violation.kind == "rebound":
         return f"{would} a tensor that {name} no longer holds."
     if writer is not None:
-        culprit = writer.graph or "an eager op"
+        culprit = str(writer.graph or "an eager op")
         return f"{would} {name}, whose bytes {'it' if culprit == graph else culprit} wrote over through another tensor."
     return f"`{printable(access.op)}` on {name} runs on a stream that is not part of the capture of {graph}."
 

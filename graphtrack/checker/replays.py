@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from graphtrack.checker.captures import CheckingObserver
 from graphtrack.checker.dependencies import DependencyFinder
+from graphtrack.checker.graph_names import GraphName
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.preconditions import Dependency, Preconditions, always
 from graphtrack.checker.storage_table import SharedPool, TrackedStorage
@@ -17,7 +18,7 @@ from graphtrack.memory.segments import Segments
 class CheckedGraph:
     """What a replay needs to be true, and what it does to the pools. The queries of `liveness` decide both."""
 
-    def __init__(self, observer: CheckingObserver, pool: SharedPool, segments: Segments) -> None:
+    def __init__(self, observer: CheckingObserver, pool: SharedPool, segments: Segments, name: GraphName) -> None:
         self._capture, tracked = observer.capture.id, observer.storages
         recording = observer.finish(pool if segments else None)
         in_order, uses = list(accesses.in_order(recording, observer.graph)), defaultdict[int, list[Access]](list)
@@ -29,7 +30,7 @@ class CheckedGraph:
 
         self._left: dict[SharedPool, Spans[Writer]] = {}
         self._reads: list[tuple[PoolRead, TrackedStorage]] = []
-        self._trace(in_order, tracked, observer.capture.name)
+        self._trace(in_order, tracked, name)
         self._read_pools = list({i.pool for _, reader in self._reads if (i := reader.identity) and i.pool})
         self._passed: list[tuple[Hashable, ...]] | None = None  # the state of those pools when the reads last passed
 
@@ -40,7 +41,7 @@ class CheckedGraph:
         outputs = [Dependency(tracked[access.storage], access, access.end, remains=always) for access in last]
         self._preconditions = Preconditions(self._capture, observer.storage_table, needed, outputs)
 
-    def _trace(self, in_order: list[Access], tracked: dict[int, TrackedStorage], name: str) -> None:
+    def _trace(self, in_order: list[Access], tracked: dict[int, TrackedStorage], name: GraphName) -> None:
         owners = {key: storage.identity_id for key, storage in tracked.items()}
         for pool in filter(None, dict.fromkeys(tracked[access.storage].pool for access in in_order)):
             inside = [access for access in in_order if tracked[access.storage].pool is pool]

@@ -12,6 +12,7 @@ import torch
 
 from graphtrack.checker import hazards
 from graphtrack.checker.captures import CheckingObserver, PassiveObserver
+from graphtrack.checker.graph_names import GraphNames
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.replays import CheckedGraph
 from graphtrack.checker.storage_table import Handle, SharedPool, StorageTable, is_owner
@@ -74,7 +75,7 @@ class Session:
 
     def __init__(self) -> None:
         self.trackers: list[Subscriber] = []  # outermost first; replaced, never changed
-        self.storage_table = StorageTable()
+        self.storage_table, self.names = StorageTable(), GraphNames()
         self.capturing: dict[int, OpenCapture] = {}
         # Protects the pools' write histories, each graph's check and the trackers' hazards. A warning runs the
         # program's own code, so none is issued under it.
@@ -90,9 +91,11 @@ class Session:
             for key in [*self.capturing, *self._graphs]:
                 self._drop(key)
             self.storage_table, self._numbers, self._has_warned = StorageTable(), itertools.count(1), False
+            self.names = GraphNames()
 
     def audit(self) -> None:
         with self.lock:
+            self.names.update()
             for handle, pool in list(self.storage_table.pools.items()):
                 if pool.graphs and pool.recorder.recording.pools and not self.capturing:
                     pool.audit(_segments(handle), None)
@@ -108,6 +111,7 @@ class Session:
                 weakref.ref(graph, lambda _: self._drop(key)), observer, cleanup.pop_all()
             )
         if observer is not None:
+            self.names.add(graph, observer.capture)
             dispatcher.insert(observer, 0)  # below the program's own modes, so that it sees what they really run
         return result
 
@@ -146,7 +150,8 @@ class Session:
             pool.residents.update(each for record, each in live if record.pool == pool.record.id and is_owner(each))
             pool.audit(own, capture.site)
         if isinstance(observer, CheckingObserver):
-            self._graphs[key] = self._graphs[key]._replace(checked=CheckedGraph(observer, pool, segments))
+            checked = CheckedGraph(observer, pool, segments, self.names.of(capture))
+            self._graphs[key], self.names.has_new = self._graphs[key]._replace(checked=checked), True
         self._announce(key, self._graphs[key])
 
     def _announce(self, key: int, tracked: TrackedGraph) -> None:
@@ -180,6 +185,8 @@ class Session:
             self._announce(key, tracked)
         if (checked := tracked.checked) is not None:
             with self.lock:
+                if self.names.has_new:
+                    self.names.update()
                 if not (found := checked.check()):
                     checked.note_replay()
             if found:
@@ -211,7 +218,8 @@ class Session:
                 keys: set[Hashable] = {(capture and capture.id, violation.key()) for violation in alike}
                 unaware = [tracker for tracker in trackers if tracker._is_news(keys)]
                 if unaware or (action == "raise" and not errors):
-                    message = hazards.describe(alike, capture.name if capture else None, now)
+                    self.names.update()
+                    message = hazards.describe(alike, str(self.names.of(capture)) if capture else None, now)
                     errors.append(Hazard(kind, message, alike[0].access.storage, capture.id if capture else None))
                 for tracker in unaware:
                     tracker._note_hazard(errors[-1], keys, innermost=tracker is trackers[-1])

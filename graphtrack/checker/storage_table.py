@@ -116,6 +116,7 @@ class TrackedStorage:
 
     def note_paths(self, names: list[str], routes: list[Route]) -> None:
         self.names = names or self.names
+        self.record.names = tuple(dict.fromkeys((*self.record.names, *names[:1])))[:_MOST_ROUTES]
         for route in routes:
             if route.path in self.routes or len(self.routes) < _MOST_ROUTES:
                 self.routes[route.path] = route

@@ -37,7 +37,7 @@ class Writer(NamedTuple):
     storage: int | None  # that it wrote through; None for bytes that could be anyone's
     op: str = ""
     site: Site | None = None
-    graph: str | None = None  # None for an eager op
+    graph: object = None  # its name, for `str`; None for an eager op
 
 
 class PoolRead(NamedTuple):
@@ -73,7 +73,7 @@ def in_order(recording: Recording, graph: Mapping[int, GraphOp]) -> Iterator[Acc
 
 
 def pool_effects(
-    accesses: Iterable[Access], owners: Mapping[int, int | None], graph: str | None
+    accesses: Iterable[Access], owners: Mapping[int, int | None], graph: object
 ) -> tuple[Spans[Writer], list[PoolRead]]:
     """The last writers that the accesses leave behind, and their reads of bytes that they do not supply themselves.
 

@@ -39,6 +39,7 @@ class Storage(Struct, omit_defaults=True, gc=False):
     died_at: Site | None = None
     pool: int | None = None
     owner: str | None = None  # in words: a blob's, or that of a pool's block which no op accounts for
+    names: tuple[str, ...] = ()  # the paths by which tracked graphs reached it, which outlast its holders
 
 
 class View(Struct, omit_defaults=True, gc=False):
@@ -76,6 +77,7 @@ class Capture(Struct, omit_defaults=True, gc=False):
     warmup: bool = False
     replays: Natural = 0
     plan: tuple[str, ...] = ()  # what a replay does, in lines of words
+    inputs: tuple[str, ...] = ()  # the tensors that it is given, as `x: float32[8, 64]`
 
 
 class Segment(Struct, frozen=True, gc=False):

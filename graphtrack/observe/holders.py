@@ -193,6 +193,11 @@ class HolderSearch:
 
 def search(roots: Mapping[str, object]) -> list[Link]:
     """Every link to a tensor or a storage from `roots`, from any thread's stack, or from a pending exception."""
+    return searched(roots).found
+
+
+def searched(roots: Mapping[str, object]) -> HolderSearch:
+    """The search behind `search`, which also has the links to other objects."""
     holders = HolderSearch()
     holders.add_stack(sys._getframe().f_back)
     holders.add_roots(roots)
@@ -201,4 +206,5 @@ def search(roots: Mapping[str, object]) -> list[Link]:
     holders.add_globals(getattr(sys.modules.get("__main__"), "__dict__", {}), "")
     holders.run()
     holders.add_roots({"sys.exception()": sys.exception(), "sys.last_value": getattr(sys, "last_value", None)})
-    return holders.run()
+    holders.run()
+    return holders

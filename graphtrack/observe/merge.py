@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import dispatcher
 from graphtrack.liveness import Liveness
+from graphtrack.liveness.names import graph_names
 from graphtrack.liveness.records import Holder, Recording, Storage, View
 from graphtrack.observe import holders
 from graphtrack.observe.oplog import dtype_name, next_view_id
@@ -28,6 +29,7 @@ def _merge_storage(known: Storage, other: Storage) -> Storage:
     merged = copy.copy(first)
     merged.address, merged.nbytes = second.address, second.nbytes
     merged.pool = first.pool if second.pool is None else second.pool
+    merged.names = first.names or second.names
     if first.died is None:
         merged.died, merged.died_at = second.died, second.died_at
     return merged
@@ -49,6 +51,8 @@ def _merge(recordings: list[Recording]) -> Recording:
     merged.storages = sorted(storages.values(), key=lambda record: record.born)
     merged.pools = list({pool.id: copy.copy(pool) for recording in recordings for pool in recording.pools}.values())
     merged.ops.sort(key=lambda op: op.step)
+    for capture, name in zip(merged.captures, graph_names(merged.captures).values(), strict=True):
+        capture.name = name
     return merged
 
 

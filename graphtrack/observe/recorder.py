@@ -78,9 +78,10 @@ class Recorder:
         self.log.drain_into(self._recording)
         return self._recording
 
-    def begin(self, name: str, *, warmup: bool = False) -> Capture:
-        """Start a capture, to which later ops belong."""
-        capture = Capture(next_id(), name, user_site(), warmup=warmup)
+    def begin(self, name: str, inputs: tuple[str, ...] = (), *, warmup: bool = False) -> Capture:
+        """Start a capture, to which later ops belong. The first of `inputs` becomes part of its name."""
+        name += f"({inputs[0]})" if inputs else ""
+        capture = Capture(next_id(), name, user_site(), warmup=warmup, inputs=inputs)
         self._recording.captures.append(capture)
         self.capture_id = capture.id
         for subscriber in list(subscribers):

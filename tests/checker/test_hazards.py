@@ -540,7 +540,7 @@ def _two_graphs_in_a_pool(engine):
     return first, second
 
 
-@hazard("overwritten", "engine.draft", "graph 3 would read", "graph 1 wrote")
+@hazard("overwritten", "engine.draft", "`third(float32[128])` would read", "`first(float32[128])` wrote")
 def a_third_graph_reads_the_overwritten_output(bug):
     first, second = _two_graphs_in_a_pool(engine := types.SimpleNamespace())
     third, y = graphed(lambda: engine.draft * 2)
@@ -564,7 +564,7 @@ def test_every_way_to_read_an_overwritten_output_is_stopped(read):
             read(engine.draft)
 
 
-@hazard("overwritten", "`hidden`", "graph 2 would read", "graph 3 wrote")
+@hazard("overwritten", "`hidden`", "`second(float32[128])` would read", "`third(float32[128])` wrote")
 def a_block_between_two_graphs_is_given_to_a_third(bug):
     x = full(1)
     first, hidden = graphed(lambda: x + 1)

@@ -239,7 +239,7 @@ def test_only_the_latest_of_the_dead_graphs_are_remembered(monkeypatch):
             graphed(lambda: x + 1)
         gc.collect()
         names = [capture.name for capture in tracker.liveness().recording.captures]
-    assert names == ["graph 1", "graph 7", "graph 8", "graph 9"]
+    assert names == ["_kept[0](float32[4])", "graph 7", "graph 8", "graph 9"]
 
 
 @cuda

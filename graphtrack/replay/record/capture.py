@@ -125,7 +125,7 @@ class _Capturer:
         pool = self.recycling and self.recycling.pool(device, self.need)
         self.pool = pool or pool_for(device, self.need, job.owner if warmup.differentiable else None, warmup.groups)
         self.recorder, self.cuda = Recorder(), None
-        self.recorder.begin(name)
+        self.recorder.begin(name, snapshot.inputs())
         if self.pool.cuda is not None:
             self.pool.cuda.streams.follow()
             checks = DeviceChecks(device, warmup.generators) if warmup.has_checks else None

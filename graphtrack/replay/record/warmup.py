@@ -88,7 +88,7 @@ class Warmup:
 
 def warm_up(hints: Hints, before: Snapshot, transcript: Transcript | None = None) -> tuple[Any, Warmup, Recorder]:
     recorder, profile = Recorder(), Profile(hints, before.slots)
-    recorder.begin(hints.subject.name, warmup=True)
+    recorder.begin(hints.subject.name, before.inputs(), warmup=True)
     for slot in before.of_kind(Kind.TENSOR):
         if slot.argument:
             recorder.storage(slot.value.untyped_storage(), "input")

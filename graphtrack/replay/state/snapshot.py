@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+from graphtrack.observe.oplog import dtype_name
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.obstacle import Obstacle, call_part, call_whole
 from graphtrack.replay.state.slots import Kind, Slot
@@ -64,6 +65,11 @@ class Snapshot:
             zip(map(id, padding.tensors(self.args.value, self.kwargs.value)), padding.fills.values(), strict=True)
         )
         return {slot: fills[id(slot.value)] for slot in self.of_kind(Kind.TENSOR) if id(slot.value) in fills}
+
+    def inputs(self) -> tuple[str, ...]:
+        """The tensors among the arguments, as `x: float32[8, 64]`."""
+        given = (slot for slot in self.of_kind(Kind.TENSOR) if slot.argument)
+        return tuple(f"{slot.path}: {dtype_name(slot.value.dtype)}{list(slot.value.shape)}" for slot in given)
 
     def of_kind(self, *kinds: Kind) -> list[Slot]:
         if kinds not in self._by_kinds:
