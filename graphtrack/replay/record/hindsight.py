@@ -1,0 +1,71 @@
+"""The obstacles that show only once a capture has seen the whole call."""
+
+from typing import Any
+
+import torch
+
+from graphtrack.compat import autograd
+from graphtrack.memory import deferred
+from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.record import unseen_kernels
+from graphtrack.replay.record.capture_observer import CaptureObserver
+from graphtrack.replay.record.same_work import Askers, work_of
+from graphtrack.replay.record.stand_ins import StandIns
+from graphtrack.replay.record.trace import Job
+from graphtrack.replay.state.slots import Kind, Slot
+
+
+def check_call(job: Job, observer: CaptureObserver, stand_ins: StandIns, askers: Askers, *, stores: bool) -> None:
+    seen = observer.profile.seen
+    if "rewinds" in seen and observer.draws:
+        remedy = "Do not checkpoint a part that has dropout, or checkpoint around the wrapper."
+        raise Obstacle("it saves or restores a random generator's state", remedy)
+    if made := [new for key, new in observer.drawn_from.items() if key not in job.warmup.drawn_from]:
+        raise made[0][1]
+    if "hooks" in seen and job.warmup.differentiable:
+        remedy = "Register hooks on parameters, or on what the function returns."
+        raise Obstacle("it registers a backward hook", remedy)
+    if "grad" in seen:
+        _check_grad_inputs(job, stand_ins.by_slot, observer.profile.grad_inputs)
+    observer.cover.judge(stores=stores, takes_pointers="pointers" in seen)
+    if observer.ran_mixed_graph:
+        raise Obstacle("a compiled callee has both CUDA and C++ kernels", "Keep its tensors on one device.")
+    if "numpy" in seen:
+        stand_ins.refuse_numpy()
+    askers.check(job.warmup.work, work_of(observer.recorder.recording), ran_compiled=observer.ran_compiled)
+    if (unseen := observer.unseen) is not None:
+        observer.opaque |= bool(unseen.between_ops)
+        if unseen.may_use([range(b.address, b.address + b.nbytes) for b in stand_ins.buffers]):
+            seen.add("pointers")
+        buffers = [buffer for buffer in stand_ins.buffers if buffer.lead.slot not in job.padded]
+        unseen_kernels.check_stored_addresses(unseen, buffers, job.hints, job.snapshot)
+
+
+def check_launches(job: Job, observer: CaptureObserver) -> None:
+    """A launch on a stream that is not capturing runs at once, and leaves nothing in the graph."""
+    hints = job.hints
+    if (unseen := observer.unseen) is None:
+        return
+    can_launch = unseen_kernels.can_launch(hints, job.snapshot)
+    site = unseen.unused_pointer(observer.host.literals.values()) if can_launch else None
+    if site is None and (can_launch or not observer.sees_all):
+        site = unseen.unfilled_tensor(observer.recorder.recording)
+    if site is not None:
+        with deferred.beside_captures():
+            torch.cuda.synchronize(observer.device)  # it may yet write to the pool, from a stream unknown
+        obstacle = unseen_kernels.missed_launch(site)
+        if hints.subject.is_part:  # whose refusals are not reported
+            obstacle.warn(obstacle.describe(f"`{hints.subject.name}` runs eagerly"))
+        raise obstacle
+
+
+def _check_grad_inputs(job: Job, stand_ins: dict[Slot, Any], ids: set[int] | None) -> None:
+    """`autograd.grad` runs the hooks of its inputs, and a stand-in has none."""
+    pinned = job.hints.pinned
+    inputs = (s for s in stand_ins if s.kind is Kind.TENSOR and (ids is None or id(stand_ins[s]) in ids))
+    if hooked := [slot for slot in inputs if autograd.is_hooked(slot.value)]:
+        can_pin = not job.warmup.differentiable and all(s.value.is_leaf for s in hooked)
+        retry = can_pin and not pinned.issuperset(paths := [slot.path for slot in hooked])
+        pinned.update(paths if retry else ())
+        cause = f"it takes a gradient with respect to `{hooked[0].path}`, which has a hook"
+        raise Obstacle(cause, "Apply the hook to that gradient your", retry=retry)
