@@ -7,6 +7,7 @@ import cProfile
 import dataclasses
 import datetime
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -393,3 +394,36 @@ def test_nothing_is_captured_at_a_debuggers_prompt(bench):
     assert (function.stats.calls, function.stats.captures) == (3, 0)
     torch.testing.assert_close([function(x) for _ in range(3)], [x * 5] * 3)
     assert function.stats.replays
+
+
+def test_a_collection_as_the_watch_begins_hides_nothing(bench, monkeypatch):
+    class Collecting(list):
+        """Any allocation can start a collection: here, one does as soon as there is a callback."""
+
+        def append(self, callback):
+            self.insert(len(self), callback)
+
+        def insert(self, at, callback):
+            super().insert(at, callback)
+            for phase, each in itertools.product(("start", "stop"), self * (len(self) == 1)):
+                each(phase, {})
+
+    monkeypatch.setattr(gc, "callbacks", Collecting())
+    function = graphtrack.capture(lambda x: x.double() * random.getrandbits(40))
+    assert len({function(bench.vector(1))[0].item() for _ in CALLS}) == len(CALLS)
+
+
+def test_equal_code_in_a_library_is_not_taken_for_the_programs(bench):
+    source = "def scaled(x):\n    return x * globals()['SCALE']"
+    spaces = [{"SCALE": 1}, {"SCALE": 1}]
+    for space, file in zip(spaces, (torch.__file__, __file__), strict=True):
+        exec(compile(source, file, "exec"), space)
+    graphtrack.capture(spaces[0]["scaled"])(bench.vector())
+
+    def program(wrap):
+        function, results = wrap(spaces[1]["scaled"]), []
+        for spaces[1]["SCALE"] in (1, 1, 1, 1, 2):
+            results.append(function(bench.vector()))
+        return results
+
+    bench.same(program)

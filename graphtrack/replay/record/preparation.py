@@ -1,6 +1,5 @@
 """What is settled before a capture begins: that it can succeed, and which inputs get stand-ins."""
 
-
 import torch
 
 from graphtrack.compat import cudnn

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import gc
 import os
 import random
 import sys
@@ -20,7 +19,7 @@ from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
 from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
-from graphtrack.replay.record import effects, purity, rules
+from graphtrack.replay.record import collecting, effects, purity, rules
 from graphtrack.replay.record.balance import Balance
 from graphtrack.replay.record.purity import Purity
 from graphtrack.replay.runtime.cuda import Streams
@@ -81,7 +80,6 @@ class Profile:
         self._slots, self._cleanup = slots, contextlib.ExitStack()
         self._late: list[Obstacle] = []  # they count if the call returns
         self._thread = threading.get_ident()
-        self._collecting = False
 
     def __enter__(self) -> "Profile":
         self.balance = Balance(self.names, self._slots, undoes=self._capturing)
@@ -89,8 +87,7 @@ class Profile:
         self._effects.read_loggers(self._slots, self.names.own)
         self._cleanup.enter_context(self._effects.watching_holders(self._slots))
         self._restore = profile_hook.restorer()
-        gc.callbacks.insert(0, self._pause)
-        gc.callbacks.append(self._resume)
+        self._cleanup.enter_context(collecting.noting())
         profile_hook.install(self.hook)
         return self
 
@@ -99,8 +96,6 @@ class Profile:
         if (present := sys.getprofile()) is None or present == self.hook:  # else the call has started a profiler
             self._restore()
         self._beneath, self._slots = None, []
-        gc.callbacks.remove(self._pause)
-        gc.callbacks.remove(self._resume)
         self._cleanup.close()
         if present != self.hook:
             self._late.append(Obstacle("it replaces the profile hook, which shows what it calls", MOVE_OUT))
@@ -126,19 +121,8 @@ class Profile:
             self._late.append(Obstacle(cause, remedy, retry=self._capturing, out_of_memory=is_full))
 
     @never_compiled
-    def _pause(self, phase: str, info: object) -> None:
-        """The collector's callbacks and finalizers can run at any line, and are not the call's."""
-        if phase == "start" and threading.get_ident() == self._thread:
-            self._collecting = True
-
-    @never_compiled
-    def _resume(self, phase: str, info: object) -> None:
-        if phase == "stop":
-            self._collecting = False
-
-    @never_compiled
     def hook(self, frame: FrameType, event: str, callee: Any) -> None:
-        if event == "c_return" or self._collecting:
+        if event == "c_return" or self._thread in _COLLECTING:
             return
         if self._beneath is not None:
             if frame is self._beneath and event == "return":
@@ -307,6 +291,7 @@ class Profile:
             self.obstacles.add(Obstacle(cause, remedy, is_mark=is_mark))
 
 
+_COLLECTING = collecting.threads
 _NOTHING = (None, None, None)
 _REFLECTION = (getattr, hasattr, setattr, delattr, vars, globals)
 _CONTAINERS = frozenset((dict, list, tuple, str, set, frozenset))

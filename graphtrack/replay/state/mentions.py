@@ -172,8 +172,12 @@ def _note_own_code(found: Mentions, code: CodeType, instructions: list[Instructi
         found.naming_variables += code.co_varnames
 
 
-@functools.lru_cache(maxsize=8192)
 def mentions_of(code: CodeType) -> Mentions:
+    return _mentions(code, code.co_filename)  # code in two files can compare equal
+
+
+@functools.lru_cache(maxsize=8192)
+def _mentions(code: CodeType, file: str) -> Mentions:
     instructions, found = _instructions(code), Mentions()
     for at, (op, name, _, _) in enumerate(instructions):
         if op in ("LOAD_ATTR", "IMPORT_FROM", "LOAD_SUPER_ATTR"):
@@ -191,7 +195,7 @@ def mentions_of(code: CodeType) -> Mentions:
             merge_keys(found.local_keys if op == "LOAD_FAST" else found.keys, name, keys)
             contains = instructions[at + 1].op == "CONTAINS_OP"
             # `nn.Module` passes its `__dict__` around, but only to look up the one name that it was given.
-            is_whole = name == "__dict__" and keys is None and not contains and not is_library(code.co_filename)
+            is_whole = name == "__dict__" and keys is None and not contains and not is_library(file)
             if is_whole and (chain := _chain_before(instructions, at)):
                 found.reflected.append(chain)
         if op in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -207,9 +211,9 @@ def mentions_of(code: CodeType) -> Mentions:
         found.keys |= dict.fromkeys(found.strings)
     if not {"__reduce_ex__", "__reduce__", "__getstate__"}.isdisjoint((*code.co_names, *found.strings)):
         found.reflected += [(name,) for name in code.co_varnames[: min(code.co_argcount, 1)]]  # as `copy.copy` does
-    if not is_library(code.co_filename):
+    if not is_library(file):
         _note_own_code(found, code, instructions)
-    if is_library(code.co_filename) or is_installed(code.co_filename):  # asking each of their frames would be slow
+    if is_library(file) or is_installed(file):  # asking each of their frames would be slow
         found.touched, found.compared = [], []
     found.needs_frame = any(
         (
