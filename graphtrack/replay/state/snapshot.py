@@ -16,7 +16,9 @@ class Transparent:
     """Marks graphtrack's wrappers: the walk goes on to `__wrapped__`, and leaves their counters alone."""
 
     __wrapped__: Any
-    OWN_FIELDS = frozenset({"options", "_history", "_splitter", "_lock", "_dispatcher", "_by_instance"})
+    OWN_FIELDS = frozenset(
+        {"options", "_history", "_splitter", "_lock", "_dispatcher", "_by_instance", "_methods", "_delegates"}
+    )
 
 
 @dataclass(slots=True)

@@ -1,0 +1,123 @@
+"""A wrapped module's methods other than `forward`, and transformers' `generate`."""
+
+import pytest
+import torch
+from torch import nn
+
+import graphtrack
+
+CALLS = range(8)
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.scale = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), 1.0
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x):
+        return self.actor(x)
+
+    def act(self, x):
+        self.steps += 1
+        return self.actor(x) * self.scale
+
+    def sample(self, rows):
+        return self.actor(torch.randn(rows, 8, device=self.steps.device))
+
+    def roll_out(self, x):
+        for _ in range(3):
+            x = self(x) + 1
+        return x
+
+    def describe(self, x):
+        return f"{x.sum().item():.0f}"
+
+    def policy(self, x):
+        return self.actor
+
+
+class Adapter(nn.Module):
+    """Passes what it lacks on to the module inside, as peft's classes do."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return super().__getattr__(name) if name == "inner" else getattr(self.inner, name)
+
+
+class Pipeline(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.adapter = Adapter(Agent())
+
+    def answer(self, x):
+        self.seen = [self.adapter]
+        return self.adapter.roll_out(x)
+
+
+def test_a_method_is_graphed_with_its_state_and_its_gradients(bench):
+    def program(wrap):
+        agent, seen = wrap(Agent().to(bench.device)), []
+        for i in range(12):
+            agent.scale = 1.0 + i // 6
+            seen.append(agent.act(bench.rows(i)))
+            seen[-1].sum().backward()
+        return seen, agent.steps, [p.grad for p in agent.parameters()]
+
+    agent = bench.same(program, tolerance=1e-5)
+    assert "Agent.act" in agent.explain()
+    replays = agent.stats.replays
+    agent.reset(), agent.act(bench.rows())
+    assert agent.stats.replays == replays
+
+
+def test_a_method_that_takes_no_tensor_is_graphed_if_it_returns_one(bench):
+    def program(wrap):
+        agent = wrap(Agent().to(bench.device).requires_grad_(False))
+        return [agent.sample(4) for _ in CALLS]
+
+    bench.same(program)
+
+
+def test_a_method_that_is_patched_later_takes_effect(bench, monkeypatch):
+    agent = graphtrack.capture(Agent().to(bench.device))
+    [agent.act(bench.rows()) for _ in CALLS]
+    monkeypatch.setattr(Agent, "act", lambda self, x: x * 3)
+    assert agent.act(bench.rows()).equal(bench.rows() * 3)
+
+
+def test_a_method_that_leaves_the_modules_state_alone_is_not_watched(bench):
+    agent = graphtrack.capture(Agent().to(bench.device), strict=True)
+    assert [agent.describe(bench.vector(i)) for i in CALLS] == [str(28 + 8 * i) for i in CALLS]
+    assert agent.stats.calls == 0
+    assert agent.policy(bench.rows()) is agent.actor is agent._modules["actor"]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"), [(Agent, "roll_out"), (lambda: Adapter(Agent()), "roll_out"), (Pipeline, "answer")]
+)
+def test_a_method_that_leads_to_a_forward_has_that_graphed(bench, make, name):
+    def program(wrap):
+        module = wrap(make().to(bench.device).requires_grad_(False))
+        return [getattr(module, name)(bench.rows(i)) for i in CALLS]
+
+    module = bench.same(program)
+    assert module.stats.calls == 3 * len(CALLS)
+    assert all(type(child) is Adapter for child in vars(module).get("seen", ()))
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"])
+def test_generate_with_a_static_cache_is_graphed(cuda, settings):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, initializer_range=0.2, eos_token_id=None)
+
+    def program(wrap):
+        model = wrap(net := transformers.LlamaForCausalLM(config).to(cuda.device).eval())
+        prompt, more = torch.tensor([[1, 2, 3]], device=cuda.device), {"disable_compile": True} if model is net else {}
+        return model.generate(prompt, max_new_tokens=8, cache_implementation="static", **settings, **more)
+
+    assert cuda.same(program).stats.replays >= 4
