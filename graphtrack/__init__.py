@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from graphtrack.compile import compiled
     from graphtrack.liveness import Liveness, load
     from graphtrack.memory import DataPtr, TensorMeta, copy_many, empty_strided, from_blob, get_allocator, set_allocator
-    from graphtrack.replay import capture, eager
+    from graphtrack.replay import capture, disabled, eager, explain
 
 __all__ = [
     "DataPtr",
@@ -23,8 +23,10 @@ __all__ = [
     "capture",
     "compiled",
     "copy_many",
+    "disabled",
     "eager",
     "empty_strided",
+    "explain",
     "from_blob",
     "get_allocator",
     "install",
@@ -38,7 +40,7 @@ _PACKAGES = {
     "compile": ("compiled",),
     "liveness": ("Liveness", "load"),
     "memory": ("DataPtr", "TensorMeta", "copy_many", "empty_strided", "from_blob", "get_allocator", "set_allocator"),
-    "replay": ("capture", "eager"),
+    "replay": ("capture", "disabled", "eager", "explain"),
     "checker": ("install", "track"),
 }
 

@@ -1,6 +1,7 @@
 """The parts of TorchDynamo's C++ half that are of use without compiling anything."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,15 @@ from torch._C._dynamo import guards
 from graphtrack.compat.storage import layout_guard
 
 _guards: Any = guards
+EVAL_FRAME = "torch._dynamo.eval_frame"  # it takes a second to import, and until then no stance has been set
+
+
+def forces_eager() -> bool:
+    """Whether `torch.compiler.set_stance("force_eager")` is in force."""
+    try:
+        return sys.modules[EVAL_FRAME]._stance.stance == "force_eager"  # type: ignore[no-any-return]
+    except (KeyError, AttributeError):  # another thread may be importing it
+        return False
 
 
 def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

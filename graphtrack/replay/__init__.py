@@ -6,12 +6,13 @@ from typing import Any, overload
 import torch
 
 from graphtrack.errors import GraphtrackError
+from graphtrack.replay.disabling import disabled
 from graphtrack.replay.eager_mark import eager
 from graphtrack.replay.modules import wrap_module
 from graphtrack.replay.options import parse_options
-from graphtrack.replay.wrapper import Graphed, rewrap
+from graphtrack.replay.wrapper import Graphed, explain, rewrap
 
-__all__ = ["capture", "eager"]
+__all__ = ["capture", "disabled", "eager", "explain"]
 
 
 @overload

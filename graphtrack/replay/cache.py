@@ -1,6 +1,7 @@
 """A wrapper's graphs, filed by signature, of which the least recently used go first."""
 
 import collections
+import textwrap
 from typing import NamedTuple
 
 from graphtrack.compat import modes
@@ -9,6 +10,8 @@ from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.recapture_policy import RecapturePolicy
 from graphtrack.replay.runtime.pool import shrink_pools
 from graphtrack.replay.state.snapshot import Subject
+
+RESET, EVICTED = "it was reset", "it was the least recently used"
 
 
 class Candidates(NamedTuple):
@@ -30,7 +33,7 @@ class GraphCache:
 
     def clear(self) -> None:
         for graph in list(self._graphs):
-            graph.end("it was reset")
+            graph.end(RESET)
         had_graphs, self._graphs, self.new_signatures = bool(self._graphs), {}, 0
         self._candidates.clear()
         if had_graphs:
@@ -59,14 +62,15 @@ class GraphCache:
         self._graphs = {known: None for known in (*self._graphs, graph) if known.ended is None}
         peers = [known for known in self._graphs if known.groups == graph.groups]  # the same ranks have these
         for oldest in peers[: -self._max_graphs]:
-            oldest.end(f"it was the least recently used of {self._max_graphs} graphs")
+            oldest.end(f"{EVICTED} of {self._max_graphs} graphs")
             shrink_pools()
 
     def _novelty(self, key: signature.Signature) -> str:
         names = (self._subject.parameter(k) if isinstance(k, int) else k for k, _ in key[1])
         named = (f"{name}: {signature.describe(value)}" for name, (_, value) in zip(names, key[1], strict=True))
+        if self._subject.is_part:  # it is given every live variable
+            named = (text for text in named if text.endswith("]"))
         previous = next(reversed(self._candidates), key)
         changed = [name for name, old, new in zip(modes.ALL, previous[0], key[0], strict=True) if old != new]
-        return f"a new signature ({', '.join(named)[:300]})" + f", with a change of {' and '.join(changed)}" * bool(
-            changed
-        )
+        listed = textwrap.shorten(", ".join(named), 120, placeholder=" ...")
+        return f"a new signature ({listed})" + f", with a change of {' and '.join(changed)}" * bool(changed)

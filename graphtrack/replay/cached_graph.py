@@ -14,6 +14,7 @@ from graphtrack.observe.oplog import next_view_id
 from graphtrack.observe.recorder import Recorder, next_step, serial
 from graphtrack.observe.sites import user_site
 from graphtrack.replay.guards.conditions import MISS, Run
+from graphtrack.replay.guards.fingerprint import Digest
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.plan import wording
 from graphtrack.replay.plan.replay_plan import ReplayPlan
@@ -63,6 +64,8 @@ class CachedGraph:
         self.baseline: Baseline | None = None
         self.ended: str | None = None  # why
         self.only_lost_its_pool = False  # so it can be captured again with no warm-up
+        self.on_end: Callable[[str], None] | None = None
+        self.differences: dict[str, Digest | None] = {}  # of its state from that of its wrapper's first graph
         self._watches = [self._watch(reference(), name) for reference, name in watched]
 
     def _watch(self, value: object, name: str) -> weakref.ref[Any] | None:
@@ -80,6 +83,8 @@ class CachedGraph:
             self.ended, self.only_lost_its_pool = why, only_lost_its_pool
             self.run, self.swap, self.plan, self._recorder, self._watches = never, never, None, None, []
             self.baseline = None
+            if self.on_end is not None:
+                self.on_end(why)
 
     def recorders(self) -> list[Recorder]:
         """The capture's recorder, and one with the replays' outputs that are small views of large storages."""

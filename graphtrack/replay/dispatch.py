@@ -25,7 +25,7 @@ from graphtrack.replay.cache import Candidates, GraphCache
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.guards.conditions import MISS
 from graphtrack.replay.guards.fingerprint import Fingerprint
-from graphtrack.replay.history import History
+from graphtrack.replay.history import WARM_UP, History
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
 from graphtrack.replay.pipeline import capture_graph, refusal
@@ -175,6 +175,8 @@ class Dispatcher:
                 return self._replayed(graph, result) if graph.obstacle is None else self._eagerly(graph.obstacle)
         if cutter is not None and has_graphs and not insist and (instead := cutter.divert(args, kwargs)):
             return self._diverted(instead)
+        if self.cache.new_signatures:
+            self.history.variation.note_call(self.subject, args, kwargs)
         if self.cache.new_signatures > _NEW_SIGNATURES:
             cause = f"more than {_NEW_SIGNATURES} calls in a row had new shapes or modes"
             remedy = "Pad them to a few sizes, with `buckets=`."
@@ -192,6 +194,7 @@ class Dispatcher:
 
     def _miss(self, miss: _Miss, insist: bool, is_alone: bool) -> Any:
         policy = miss.candidates.policy
+        self.history.missed(policy, is_new=bool(self.cache.new_signatures))
         if miss.snapshot.obstacle is not None:
             return self._eagerly(miss.snapshot.obstacle)
         was_backing_off = policy.backoff is not None
@@ -206,7 +209,7 @@ class Dispatcher:
                     f"`{self.subject.name}` was replayed in a checkpointed forward, and that graph is gone or no "
                     f"longer fits ({policy.cause}). Reset it, or change what it reads, only after the backward."
                 )
-            return self._warming_up(miss, state, "to warm up", state.warmup.survey if state and is_warm else None)
+            return self._warming_up(miss, state, WARM_UP, state.warmup.survey if state and is_warm else None)
         if state.sightings < policy.patience and not insist and state.graph is None:
             state.sightings += 1
             cause = f"its captures are seldom used again ({policy.cause})"
@@ -227,7 +230,8 @@ class Dispatcher:
         try:
             padding = padded_warmup.covered(state.warmup, miss.padding)
             job = Job(self._hints, state.warmup, miss.snapshot, padding, self._token, self._wrap_backward)
-            state.graph, rescue = capture_graph(job)
+            with self.history.phase("capture"):
+                state.graph, rescue = capture_graph(job)
         except Unpaddable as error:
             self._padder.stop(error)
             return self._eagerly("since it cannot be padded")
@@ -243,7 +247,7 @@ class Dispatcher:
                 self._verifier.note_capture(graph, state.warmup)
                 policy.note_capture(graph)
                 self.cache.add(miss.candidates, graph)
-                self.history.captured(policy.cause)
+                self.history.captured(graph, policy.cause, policy.last_fingerprint)
                 self._replayed(graph, result)
                 self._dump()
                 if rescue is None:
@@ -312,7 +316,7 @@ class Dispatcher:
         self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints, padded: PaddedWarmup | None
     ) -> Any:
         before, real = miss.snapshot, padded.real if padded else miss.snapshot
-        with interrupts.Held():
+        with interrupts.Held(), self.history.phase("warm-up"):
             result, warmup, recorder = warm_up(hints, real, Transcript(real) if self._verify else None)
             result = padded.cut(result, warmup) if padded else result
             recorder.mark_outputs(dataflow.survivors(recorder.recording))

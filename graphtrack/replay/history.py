@@ -1,15 +1,29 @@
-"""What a wrapper has done with its calls: `stats`, and `explain()`."""
+"""What a wrapper has done with its calls, for `stats`, `explain()` and the logger."""
 
 import collections
+import contextlib
+import functools
+import logging
+import math
 import threading
 from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
 
-from graphtrack.liveness.text import plural, printable
+from graphtrack.compat import modes
+from graphtrack.compat.profiler import named_range
+from graphtrack.liveness.text import printable
 from graphtrack.replay.cached_graph import CachedGraph
+from graphtrack.replay.events import Events, count, logger
+from graphtrack.replay.guards.fingerprint import Digest, Fingerprint
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.pickling import GainsFields
 from graphtrack.replay.plan import wording
+from graphtrack.replay.state.slots import Kind
+from graphtrack.replay.timing import Phase
+from graphtrack.replay.variation import Variation
 
+WARM_UP = "to warm up"
 _REMEMBERED = 100
 
 
@@ -28,13 +42,22 @@ class Stats(GainsFields):
 
 
 class History:
-    def __init__(self, name: str) -> None:
+    """A part or a backward is given the `events` of its function."""
+
+    def __init__(self, name: str, events: Events | None = None) -> None:
+        self.name, self.is_whole, self.events = name, events is None, events or Events()
         self.replays = self.captures = 0
-        self._name, self._thread = name, threading.local()
+        self.next_timed = 0 if self.is_whole else math.inf  # calls are timed once `replays` has come so far
+        self.eager: collections.Counter[str] = collections.Counter()  # calls, by a reason that is no fault
+        self.refused: collections.Counter[str] = collections.Counter()  # calls, by their obstacle in words
+        self.warnings: list[str] = []  # about calls that are graphed all the same
+        self.variation = Variation()
+        self.met_once = 0  # signatures
+        self.first_state: Fingerprint = {}  # that of the first graph, with which the others' are compared
+        self._met_once: set[int] = set()
         self._eager_calls = self._split_calls = 0
-        self._causes: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
-        self._eager: collections.Counter[str] = collections.Counter()
         self._reported: set[str] = set()
+        self._thread = threading.local()
 
     @property
     def stats(self) -> Stats:
@@ -42,18 +65,34 @@ class History:
             self._eager_calls + self.replays, self._eager_calls, self.replays, self.captures, self._split_calls
         )
 
+    def phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
+        return self.events.timings.phase(phase, self.name, is_whole_call=self.is_whole and phase == "warm-up")
+
+    def missed(self, signature: object, *, is_new: bool) -> None:
+        """No graph fits a call. `signature` is an object that stands for the call's."""
+        if is_new:
+            self.met_once += 1
+            self._met_once.add(id(signature))
+        elif id(signature) in self._met_once:
+            self.met_once -= 1
+            self._met_once.remove(id(signature))
+
     def ran_eagerly(self, why: str | Obstacle) -> None:
         self._eager_calls += 1
-        text = printable(why) if isinstance(why, str) else why.describe("because").replace("because:", "because", 1)
-        self._eager[text if text in self._eager or len(self._eager) < _REMEMBERED else "for other reasons"] += 1
+        if isinstance(why, str):
+            count(self.eager, text := printable(why), "for other reasons")
+        else:
+            count(self.refused, text := why.describe("").removeprefix(": "), "other causes.")
+        self.events.log_drops()
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("`%s` ran eagerly: %s", printable(self.name), text)
 
     def replayed(self) -> None:
         self.replays += 1
         self._thread.replays = self.replays_on_this_thread + 1
 
     def replayed_in_parts(self, *, captured: bool) -> None:
-        if captured:
-            self.captured("a part was warm")
+        self.captures += captured
         self._split_calls += 1
         self.replayed()
 
@@ -62,14 +101,16 @@ class History:
         """Of those that were counted by `replayed`, which the quickest way through a call skips."""
         return getattr(self._thread, "replays", 0)
 
-    def captured(self, cause: str) -> None:
+    def captured(self, graph: CachedGraph, cause: str, state: Fingerprint) -> None:
         self.captures += 1
-        self._causes.append(printable(f"capture {self.captures}, at call {self.stats.calls + 1}: {cause}"))
-
-    def tell(self, what: str, obstacle: Obstacle) -> None:
-        """Warn, once for each cause."""
-        if self.is_news(obstacle.cause):
-            obstacle.warn(obstacle.describe(f"`{self._name}` {what}"))
+        state = state | {f"[{name}]": Digest(Kind.VALUE, repr(getter())) for name, getter in modes.ALL.items()}
+        first = self.first_state = self.first_state or state
+        graph.differences = dict.fromkeys(first.keys() - state.keys())
+        graph.differences |= {path: digest for path, digest in state.items() if first.get(path) != digest}
+        label = printable(f"`{self.name}` ") + (wording.inputs(graph.plan) if graph.plan else "()")
+        graph.on_end = functools.partial(self.events.dropped, label)
+        when = f"capture {self.captures}, at call {self.stats.calls + 1}" if self.is_whole else self.name
+        self.events.captured(label, cause, f"{when}: {cause}")
 
     def is_news(self, topic: str) -> bool:
         """Whether this is the first that the user hears of `topic`."""
@@ -78,21 +119,30 @@ class History:
         self._reported.add(topic)
         return True
 
-    def explain(self, graphs: list[CachedGraph], last: CachedGraph, parts: list[str]) -> str:
-        stats, plans = self.stats, [(plan, graph) for graph in graphs if (plan := graph.plan) is not None]
-        lines = [
-            printable(f"`{self._name}`: {plural(stats.calls, 'call')}, {stats.replays:,} replayed ")
-            + f"({plural(stats.captures, 'capture')}), {stats.eager_calls:,} eager."
-        ]
-        sections = {
-            "Graphs:": [wording.headline(plan, graph.replays) for plan, graph in plans],
-            "The last replay's plan:": [
-                line for plan, graph in plans if graph is last for line in wording.describe(plan)
-            ],
-            f"Parts, in {plural(stats.split_calls, 'split call')}:": parts,
-            "Captures:": list(self._causes),
-            "Eager calls:": [f"{count} {why}" for why, count in self._eager.items()],
-        }
-        for title, entries in sections.items():
-            lines += [title, *("  " + entry.replace("\n", "\n    ") for entry in entries)] if entries else []
-        return "\n".join(lines)
+    def tell(self, what: str, obstacle: Obstacle) -> None:
+        """Warn, once for each cause."""
+        if self.is_news(obstacle.cause):
+            self.warn(what, obstacle)
+
+    def warn(self, what: str, obstacle: Obstacle) -> None:
+        """Of something other than an eager call."""
+        message = obstacle.describe(f"`{self.name}` {what}")
+        self.warnings = [*self.warnings[-_REMEMBERED:], message]
+        obstacle.warn(message)
+
+
+class MeasuredCall:
+    """One that is timed, or is a range in a profile. The longer a wrapper has run, the fewer calls are timed."""
+
+    def __init__(self, history: History) -> None:
+        self._history, self._before = history, (history.replays + 1, history.events.timings.phases)
+        self._range: Any = named_range(f"graphtrack: {history.name}")
+        self._range.__enter__()
+        self._start = perf_counter()
+
+    def end(self) -> None:
+        seconds, history = perf_counter() - self._start, self._history
+        self._range.__exit__(None, None, None)
+        if history.replays >= history.next_timed and (history.replays, history.events.timings.phases) == self._before:
+            history.events.timings.sample("replay", seconds)
+            history.next_timed = history.replays + history.replays // 16

@@ -74,7 +74,7 @@ class Verifier:
             if difference.site in self._differed:
                 self._cache.add(candidates, refusal(hints.snapshot(args, kwargs), difference))
             self._differed.add(difference.site)
-        message = difference.describe(f"`{hints.subject.name}` failed verification, and its graph is dropped")
+        what = "failed verification, and its graph is dropped"
         if self._strict:
-            raise GraphtrackError(message)
-        difference.warn(message)
+            raise GraphtrackError(difference.describe(f"`{hints.subject.name}` {what}"))
+        self._history.warn(what, difference)

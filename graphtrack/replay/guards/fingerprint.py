@@ -82,11 +82,11 @@ def describe_change(path: str, old: Digest, new: Digest) -> str:
     if old.kind is new.kind and old.content == new.content:
         what = {Kind.TENSOR: "is another tensor, or has moved", Kind.ARRAY: "has other values"}
         return f"`{path}` {what.get(new.kind, 'is another object')}"
-    before, after = _in_words(old), _in_words(new)
+    before, after = in_words(old), in_words(new)
     return f"`{path}` has other values or strides" if before == after else f"`{path}` changed from {before} to {after}"
 
 
-def _in_words(digest: Digest) -> str:
+def in_words(digest: Digest) -> str:
     content: Any = digest.content
     if digest.kind in (Kind.TENSOR, Kind.ARRAY):
         return f"{dtype_name(content[1])}{list(content[0])}"

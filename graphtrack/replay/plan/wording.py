@@ -10,14 +10,25 @@ from graphtrack.replay.plan.replay_plan import HostOps, Input, LaunchGraph, Repl
 _MOST = 4  # entries of a list that are spelled out
 
 
+def op_count(plan: ReplayPlan) -> int:
+    return sum(len(step.ops) if isinstance(step, HostOps) else step.op_count for step in plan.steps)
+
+
+def staged_nbytes(plan: ReplayPlan) -> int:
+    return sum(given.meta.nbytes for given in plan.inputs if given.meta.is_memory_planned)
+
+
+def inputs(*plans: ReplayPlan) -> str:
+    """Of plans that take the same tensors. A size in which they differ is a `*`."""
+    tensors = [_tensor([given.meta for given in same]) for same in zip(*(p.inputs[:_MOST] for p in plans), strict=True)]
+    return printable(f"({', '.join(tensors + ['...'] * bool(plans[0].inputs[_MOST:]))})")
+
+
 def headline(plan: ReplayPlan, replays: int) -> str:
-    inputs = [given.meta for given in plan.inputs]
-    ops = sum(len(step.ops) if isinstance(step, HostOps) else step.op_count for step in plan.steps)
-    staged = sum(meta.nbytes for meta in inputs if meta.is_memory_planned)
-    in_place = sum(not meta.is_memory_planned for meta in inputs)
-    return printable(
-        f"({', '.join([*map(_tensor, inputs[:_MOST]), *['...'] * bool(inputs[_MOST:])])}): {plural(ops, 'op')}, "
-        f"{plural(replays, 'replay')}, {format_nbytes(staged)} copied in, {plural(in_place, 'argument')} used in place"
+    in_place = sum(not given.meta.is_memory_planned for given in plan.inputs)
+    return (
+        f"{inputs(plan)}: {plural(op_count(plan), 'op')}, {plural(replays, 'replay')}, "
+        f"{format_nbytes(staged_nbytes(plan))} copied in, {plural(in_place, 'argument')} used in place"
     )
 
 
@@ -42,8 +53,9 @@ def _listed(entries: list[str]) -> str:
     return "; ".join(entries[:_MOST]) + (f"; and {len(entries) - _MOST:,} more" if entries[_MOST:] else "")
 
 
-def _tensor(meta: TensorMeta) -> str:
-    return f"{meta.path}: {dtype_name(meta.dtype)}{list(meta.sizes)}"
+def _tensor(metas: list[TensorMeta]) -> str:
+    sizes = (str(own[0]) if len(set(own)) == 1 else "*" for own in zip(*(meta.sizes for meta in metas), strict=True))
+    return f"{metas[0].path}: {dtype_name(metas[0].dtype)}[{', '.join(sizes)}]"
 
 
 def _fate(given: Input) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from graphtrack.memory.segments import allocator_segments, in_pool
 from graphtrack.observe.recorder import next_id
 from graphtrack.replay.runtime.arena import byte_buffer
 from graphtrack.replay.runtime.cuda import CudaPool, live_blocks
@@ -174,6 +175,15 @@ def pool_for(device: torch.device, need: Need, owner: object | None, groups: fro
     pool = ReplayPool(device, size, owner, groups=groups)
     _pools[device][pool.id] = pool
     return pool
+
+
+def held_nbytes(pools: set[ReplayPool]) -> int:
+    """Their arenas, the host engine's room, and what CUDA's allocator has reserved for them."""
+    handles = {pool.cuda.handle for pool in pools if pool.cuda is not None}
+    everything = allocator_segments() if handles else []
+    reserved = sum(segment["total_size"] for handle in handles for segment in in_pool(everything, handle))
+    buffers = (buffer for pool in pools for buffer in (pool.arena, pool._scratch()) if buffer is not None)
+    return int(reserved + sum(buffer.nbytes for buffer in buffers))
 
 
 def shrink_pools() -> None:

@@ -1,5 +1,6 @@
 """Decides whether a wrapper's calls are split, runs those that are, and says what came of it."""
 
+import ast
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -65,7 +66,8 @@ class Splitter:
         self._recurring: Obstacle | None = None  # met by the last two warm-ups
         self._last_flags: Hashable = None
         self._grown: list[str] = []  # for each of the last warm-ups in a row, a cache that had grown
-        self._ops: tuple[int, int] | None = None  # of one call: those in graphs, and all
+        self.op_counts: tuple[int, int] | None = None  # of one call: those in graphs, and all
+        self.problems: list[tuple[float, str]] = []  # what keeps ops out of graphs, with its share of them
 
     def reset(self) -> None:
         Splitter.__init__(self, self._subject, self._history, self._context)
@@ -175,8 +177,9 @@ class Splitter:
             self._is_settled &= state[0] == context.cuts
 
     def _judge(self, graphed: int, eager: Counter[Site | None]) -> None:
-        self._ops = graphed, graphed + eager.total()
+        self.op_counts = graphed, graphed + eager.total()
         marks = [(cut.line_of(s), s, why) for cut in self._cuts() for s, why in cut.eager.items()]
+        self.problems = _problems(marks, eager, self.op_counts[1])
         if graphed >= eager.total() > 0 or (graphed and not eager) or (all(why.is_mark for *_, why in marks) and marks):
             return
         if not self._causes or not self._history.is_news("split"):  # the call may have reset its wrapper
@@ -188,7 +191,7 @@ class Splitter:
             obstacle = next(
                 (why for file, span, why in spans if site and site.file == file and site.line in span), obstacle
             )
-            share = f"{eager.total():,} of its {plural(self._ops[1], 'op')}"
+            share = f"{eager.total():,} of its {plural(self.op_counts[1], 'op')}"
             lead = f"`{self._subject.name}` is split, but {share} run eagerly"
             costliest = "\n" + printable(
                 f"Of those, {count:,} are at {format_site(site)}   {site.text if site else ''}"
@@ -209,10 +212,7 @@ class Splitter:
     def explain(self) -> list[str]:
         if not self._causes:
             return []
-        lines = []
-        if self._ops is not None:
-            graphed, total = self._ops
-            lines.append(f"{graphed:,} of {plural(total, 'op')} in graphs ({graphed / max(total, 1):.0%}), in one call")
+        lines: list[str] = []
         for node in self._root.walk():
             if not isinstance(node, Cut):
                 lines += filter(None, map(_part_in_words, node.wholes.values()))
@@ -228,6 +228,24 @@ class Splitter:
             file = format_site(Site(node.code.co_filename, 0, name, "")).rpartition(":")[0]
             lines += [f"{file}: {text}" for _, text in sorted(entries) if text]
         return list(dict.fromkeys(map(printable, lines)))
+
+
+def _problems(
+    marks: list[tuple[Site, ast.stmt, Obstacle]], eager: Counter[Site | None], total: int
+) -> list[tuple[float, str]]:
+    """Each cause that keeps a twentieth of the ops out of graphs, at the statement that has the most of them."""
+    by_cause: dict[str, list[tuple[int, Obstacle]]] = {}
+    for site, count in eager.most_common():
+        for line, statement, why in marks:
+            if site and site.file == line.file and statement.lineno <= site.line <= (statement.end_lineno or 0):
+                by_cause.setdefault(why.cause, []).append((count, why.at(site) if why.path else why))
+                break
+    counts = ((sum(count for count, _ in own), own[0][1]) for own in by_cause.values())
+    return [
+        (count / total, why.describe(f"{count:,} of a call's {plural(total, 'op')} run eagerly"))
+        for count, why in counts
+        if 20 * count >= total and not why.is_mark
+    ]
 
 
 def _fed_back(last: Warmup, warmup: Warmup) -> list[str]:

@@ -1,0 +1,151 @@
+"""`explain()`: whether it helped, then the problems, worst first, and then the graphs."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from graphtrack.liveness.text import format_nbytes, plural, printable
+from graphtrack.replay.cache import EVICTED, RESET
+from graphtrack.replay.cached_graph import CachedGraph
+from graphtrack.replay.dispatch import Dispatcher
+from graphtrack.replay.graph_listing import list_graphs
+from graphtrack.replay.history import WARM_UP, History
+from graphtrack.replay.plan import wording
+from graphtrack.replay.runtime.pool import ReplayPool, held_nbytes
+from graphtrack.replay.split.splitter import Splitter
+
+_FEW = 3  # entries of a list that are shown; also the shapes that may come only once with nothing amiss
+_PARTS = 10  # lines
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """Of a function whose lock is held."""
+
+    dispatcher: Dispatcher
+    splitter: Splitter | None
+    graphs: list[CachedGraph]  # with those of its parts and backwards
+
+    @property
+    def history(self) -> History:
+        return self.dispatcher.history
+
+    @property
+    def pools(self) -> set[ReplayPool]:
+        return {plan.pool for graph in self.graphs if (plan := graph.plan) is not None}
+
+    def summary(self, *, full: bool) -> list[str]:
+        self.history.events.log_drops()
+        stats, facts = self.history.stats, filter(None, (self._ops(), self._memory(), *self._times()))
+        return [
+            printable(f"`{self.history.name}`: {plural(stats.calls, 'call')}, {stats.replays:,} replayed ")
+            + f"({_share(stats.replays, stats.calls)}, {plural(stats.captures, 'capture')}), "
+            + f"{stats.eager_calls:,} eager.",
+            *(f"  {fact}" for fact in facts),
+            *_section("Problems:", self._problems(), None if full else _FEW),
+        ]
+
+    def details(self, *, full: bool) -> list[str]:
+        history, last = self.history, self.dispatcher.last.plan
+        eager = history.eager - Counter({WARM_UP: self._wasted_warmups()})
+        captures = list(history.events.captures)
+        if not full and captures[_FEW:]:
+            captures = [f"... {len(captures) - _FEW:,} earlier", *captures[-_FEW:]]
+        parts = self.splitter.explain() if self.splitter else []
+        return [
+            *_section("Graphs:", list_graphs(self.dispatcher.cache.graphs(), history.first_state, full=full)),
+            *_section("The last replay's plan:", wording.describe(last) if last else ()),
+            *_section(f"Parts, in {plural(history.stats.split_calls, 'split call')}:", parts, None if full else _PARTS),
+            *_section("Captures:", captures),
+            *_section("Eager calls:", [f"{n:,} {why}" for why, n in eager.most_common()], None if full else 2 * _FEW),
+        ]
+
+    def _ops(self) -> str:
+        stats, plan = self.history.stats, self.dispatcher.last.plan
+        if not stats.split_calls:
+            each = f"; the last replay had {wording.op_count(plan):,}, all in one graph" if plan else ""
+            return f"ops: about {_share(stats.replays, stats.calls)} ran in graphs{each}" if stats.replays else ""
+        if self.splitter is None or self.splitter.op_counts is None:
+            return "ops: not counted yet, since the split has not settled"
+        graphed, total = self.splitter.op_counts
+        replayed = stats.replays - stats.split_calls * (1 - graphed / max(total, 1))
+        return (
+            f"ops: about {_share(replayed, stats.calls)} ran in graphs; "
+            f"a split call has {graphed:,} of {plural(total, 'op')} in graphs ({_share(graphed, total)})"
+        )
+
+    def _memory(self) -> str:
+        if not (pools := self.pools):
+            return ""
+        own = set(self.graphs)
+        is_shared = any(graph not in own and graph.ended is None for pool in pools for graph in list(pool.graphs))
+        shared = ", shared with other wrappers" * is_shared
+        return f"memory: {format_nbytes(held_nbytes(pools))} for {plural(len(own), 'graph')}{shared}"
+
+    def _times(self) -> Iterable[str]:
+        timings = self.history.events.timings
+        if timings.phases:
+            warming, capturing = (_duration(timings.spent_seconds[phase]) for phase in ("warm-up", "capture"))
+            yield f"start-up: {warming} warming up, {capturing} capturing"
+        if (replay := timings.typical_seconds("replay")) is None:
+            return
+        lead = f"host time, not the device's: {_duration(replay)} a replay"
+        if (eager := timings.typical_seconds("disabled")) is not None:
+            yield f"{lead}, {_duration(eager)} an eager call with graphs disabled"
+        elif (warmup := timings.typical_seconds("warm-up")) is not None:
+            yield f"{lead}, {_duration(warmup)} a warm-up, which is far slower than an eager call"
+            yield "  To time eager calls, make a few under `graphtrack.disabled()`."
+
+    def _wasted_warmups(self) -> int:
+        wasted = min(self.history.met_once, self.history.eager[WARM_UP])
+        return wasted if wasted > _FEW else 0
+
+    def _problems(self) -> list[str]:
+        """Each is weighed in the calls that it cost."""
+        history, variation = self.history, self.history.variation
+        found: list[tuple[float, str]] = [
+            (calls, f"{plural(calls, 'call')} ran eagerly: {why}") for why, calls in history.refused.items()
+        ]
+        found += [(history.stats.calls, message) for message in history.warnings]
+        if wasted := self._wasted_warmups():
+            cause = ": ".join(filter(None, ("had shapes or modes that did not come back", variation.describe())))
+            found.append((wasted, printable(f"{wasted:,} warm-ups {cause}.") + f"\n{printable(variation.remedy())}"))
+        for cause, drops in history.events.drops.items():
+            remedy = ""
+            if cause.startswith(EVICTED):
+                remedy = f"\nRaise `max_graphs`. {printable(variation.remedy()) if variation.describe() else ''}"
+            if cause != RESET:  # a warm-up and a capture each
+                lead = f"{drops:,} graphs were dropped, each" if drops > 1 else "1 graph was dropped,"
+                found.append((2 * drops, f"{lead} since {cause}.{remedy}".rstrip()))
+        for share, text in self.splitter.problems if self.splitter else ():
+            found.append((share * history.stats.split_calls, text))
+        return [text for _, text in sorted(found, key=lambda problem: -problem[0])]
+
+
+def total(histories: list[History], pools: set[ReplayPool]) -> str:
+    """The first line of a report on several wrappers."""
+    calls, replays = sum(each.stats.calls for each in histories), sum(each.replays for each in histories)
+    seconds = sum(sum(each.events.timings.spent_seconds.values()) for each in histories)
+    return (
+        f"{plural(len(histories), 'wrapper')}: {plural(calls, 'call')}, {replays:,} replayed "
+        f"({_share(replays, calls)}); {format_nbytes(held_nbytes(pools))} held; {_duration(seconds)} of start-up."
+    )
+
+
+def _section(title: str, entries: Iterable[str], most: int | None = None) -> list[str]:
+    entries = list(entries)
+    if most is not None and entries[most + 1 :]:
+        entries[most:] = [f"... {len(entries) - most:,} more, in `explain(full=True)`"]
+    return [title, *("  " + re.sub("\n *", "\n    ", entry) for entry in entries)] if entries else []
+
+
+def _share(part: float, whole: int) -> str:
+    """Only all is 100%."""
+    return f"{min(part / max(whole, 1), 1 if part == whole else 0.99):.0%}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
