@@ -11,7 +11,7 @@ from graphtrack.liveness import Liveness, usage
 from graphtrack.liveness.records import Hazard
 from graphtrack.liveness.text import format_nbytes, plural, printable
 from graphtrack.report.terminal import print_hazard, say
-from graphtrack.report.words import describe_pin
+from graphtrack.report.words import describe_no_graphs, describe_pin, graph_count
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,8 @@ class Verdict:
     pinned_nbytes: int
     hazards: list[Hazard]
     failures: list[str]
+    graph_count: int
+    note: str | None  # of a run with no graphs
 
 
 @click.command("check")
@@ -72,7 +74,8 @@ def _judge(
         failures.append(f"the peak of {_past(peak, max_bytes)}")
     if max_pinned is not None and pinned > max_pinned:
         failures.append(f"the pinned {_past(pinned, max_pinned)} ({describe_pin(pins[0])})")
-    return Verdict(str(path), len(liveness.storages), peak, pinned, liveness.hazards, failures)
+    graphs = graph_count(liveness.recording.captures), describe_no_graphs(liveness.recording.captures)
+    return Verdict(str(path), len(liveness.storages), peak, pinned, liveness.hazards, failures, *graphs)
 
 
 def _past(nbytes: int, limit: int) -> str:
@@ -84,7 +87,10 @@ def _print(verdict: Verdict) -> None:
     if verdict.failures:
         say(console, f"{printable(verdict.dump)}: FAILED: {'; '.join(verdict.failures)}", "red")
     else:
-        facts = f"{plural(verdict.storage_count, 'storage')}, no hazards, peak {format_nbytes(verdict.peak_nbytes)}"
-        say(console, f"{printable(verdict.dump)}: ok: {facts}", "green")
+        counts = f"{plural(verdict.graph_count, 'graph')}, {plural(verdict.storage_count, 'storage')}"
+        facts = f"{counts}, no hazards, peak {format_nbytes(verdict.peak_nbytes)}"
+        say(console, f"{printable(verdict.dump)}: ok: {facts}", "yellow" if verdict.note else "green")
+    if verdict.note:
+        say(console, f"  {verdict.note}", "yellow")
     for hazard in verdict.hazards:
         print_hazard(console, hazard)

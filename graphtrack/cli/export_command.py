@@ -5,14 +5,15 @@ from pathlib import Path
 import click
 
 from graphtrack.cli import parameters
+from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.files import write_atomically
 from graphtrack.liveness.graph import around
 from graphtrack.liveness.text import printable
+from graphtrack.report.lookup import look_up
 from graphtrack.report.memory_viz import to_snapshot
 from graphtrack.report.nodes import to_dot, to_graphml
 from graphtrack.report.perfetto import to_perfetto
-from graphtrack.report.why import find_storages
 
 _FORMATS = {
     "dot": (to_dot, ".dot", "Draw it with Graphviz: dot -Tsvg -O"),
@@ -26,7 +27,7 @@ _TOO_MANY_TO_DRAW = 500
 @click.command("export")
 @click.argument("kind", metavar="FORMAT", type=click.Choice(list(_FORMATS), case_sensitive=False))
 @click.argument("dump", type=parameters.DUMP)
-@click.option("--storage", help="Only these storages and what touches them: an id, a line or a holder, as for `why`.")
+@click.option("--storage", help="Only these storages and what touches them: an id, a line or a name, as for `why`.")
 @parameters.output
 @parameters.force
 @parameters.size_limit
@@ -50,7 +51,9 @@ def command(kind: str, dump: Path, storage: str | None, output: Path | None, for
     liveness = parameters.read(dump, size_limit)
     with parameters.working(f"Writing {output}"):
         if storage is not None:
-            liveness = Liveness(around(liveness.recording, {found.id for found in find_storages(liveness, storage)}))
+            if not (found := look_up(liveness, storage).storages):
+                raise GraphtrackError(f"{storage!r} has no storage to export; `why` shows what it is")
+            liveness = Liveness(around(liveness.recording, {each.id for each in found}))
         write_atomically(output, convert(liveness))
     click.echo(printable(f"Wrote {output}. {advice}{f' {output}' if kind == 'dot' else ''}"), err=True)
     if kind == "dot" and len(liveness.storages) > _TOO_MANY_TO_DRAW:

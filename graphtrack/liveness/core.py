@@ -54,7 +54,11 @@ class Liveness:
 
     def pins(self) -> list[queries.Pin]:
         """Return the live storages whose held views reach 1% of them or less, largest first."""
-        return queries.pins(self._held)
+        return [pin for pin in self._pins if pin.is_tiny]
+
+    def slices(self) -> list[queries.Pin]:
+        """Return the other live storages whose held views reach a quarter of them or less, as `logits[:, -1]` may."""
+        return [pin for pin in self._pins if pin.is_notable and not pin.is_tiny]
 
     def pinned_by_empty_views(self) -> list[Storage]:
         """Return the live storages that only 0-sized views hold, largest first."""
@@ -82,11 +86,11 @@ class Liveness:
             raise GraphtrackError(f"this recording has no storage {key}")
         return self._by_id[key]
 
-    def plan(self, capture: int | None = None, *, device: str | None = None, alignment: int = 64) -> Plan:
+    def plan(self, capture: int | str | None = None, *, device: str | None = None, alignment: int = 64) -> Plan:
         """Give each intermediate and output an offset in one arena, verified to overlap nothing that it lives beside.
 
         By default it plans all captures but the warm-ups (everything, if there are none), on the device where they
-        allocate most. Raises `GraphtrackError` on a capture id or a device that the recording lacks.
+        allocate most. Raises `GraphtrackError` on a graph's name, a capture id or a device that the recording lacks.
         """
         return plan(self.recording, capture, None if device is None else str(device), alignment)
 
@@ -100,6 +104,10 @@ class Liveness:
     @cached_property
     def _by_id(self) -> dict[int, Storage]:
         return {storage.id: storage for storage in self.storages}
+
+    @cached_property
+    def _pins(self) -> list[queries.Pin]:
+        return queries.pins(self._held, queries.MANY)
 
     @cached_property
     def _held(self) -> Graph:

@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from itertools import zip_longest
 
+from graphtrack.liveness.dataflow import is_born
 from graphtrack.liveness.records import Capture, Hazard, Recording
 
 _QUOTED = re.compile(r"`([^`\n]+)`")
+_INDEX = re.compile(r"(\[[0-9]+\])")
 
 
 def graph_names(captures: list[Capture]) -> dict[int, str]:
@@ -50,6 +52,23 @@ def storage_names(recording: Recording) -> dict[int, list[str]]:
         if storage.names:
             found[storage.id] += storage.names
     return {key: sorted(dict.fromkeys(names), key=obscurity) for key, names in found.items() if names}
+
+
+def weight_groups(recording: Recording) -> dict[int, str]:
+    """Map the id of each named storage that is older than the recording to its name, with `*` for indices that vary.
+
+    So the layers of a model have one name between them: `model.layers[*].mlp.weight`.
+    """
+    names, alike = storage_names(recording), defaultdict[tuple[str, ...], dict[int, list[str]]](dict)
+    for storage in recording.storages:
+        if storage.id in names and not is_born(storage):
+            parts = _INDEX.split(names[storage.id][0])
+            alike[tuple(parts[::2])][storage.id] = parts
+    groups: dict[int, str] = {}
+    for members in alike.values():
+        name = "".join(each[0] if len(set(each)) == 1 else "[*]" for each in zip(*members.values(), strict=True))
+        groups |= dict.fromkeys(members, name)
+    return groups
 
 
 def obscurity(path: str) -> tuple[bool, bool]:

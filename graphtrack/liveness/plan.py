@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import dataflow, planner
 from graphtrack.liveness.births import birth_captures
+from graphtrack.liveness.names import graph_names
 from graphtrack.liveness.records import Recording, Storage
 from graphtrack.liveness.usage import takes_memory
 
@@ -19,13 +20,20 @@ class Plan:
     lower_bound: int
 
 
-def plan(recording: Recording, capture: int | None, device: str | None, alignment: int) -> Plan:
-    storages = _chosen(recording, capture, device)
+def plan(recording: Recording, capture: int | str | None, device: str | None, alignment: int) -> Plan:
+    storages = _chosen(recording, _id_of(recording, capture) if isinstance(capture, str) else capture, device)
     lifetimes = dataflow.lifetimes(storages)
     offsets, nbytes = planner.assign_offsets(lifetimes, alignment)
     planner.verify(lifetimes, offsets, nbytes)
     by_id = {storage.id: offset for storage, offset in zip(storages, offsets, strict=True)}
     return Plan(by_id, nbytes, planner.lower_bound(lifetimes, alignment))
+
+
+def _id_of(recording: Recording, name: str) -> int:
+    graphs = graph_names([capture for capture in recording.captures if not capture.warmup])
+    if (key := next((key for key, known in graphs.items() if known == name), None)) is None:
+        raise GraphtrackError(f"this recording has no graph {name!r}; it has {list(graphs.values())}")
+    return key
 
 
 def _chosen(recording: Recording, capture: int | None, device: str | None) -> list[Storage]:

@@ -10,6 +10,8 @@ from graphtrack.liveness.usage import takes_memory
 
 # A storage is pinned if its held views reach no more than one part in this many of it.
 TINY = 100
+# A slice is worth a word if its storage is this many times its size, and more than a page larger.
+MANY, _PAGE_NBYTES = 4, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,14 @@ class Pin:
     storage: Storage
     reachable_nbytes: int
     reasons: list[Reason]
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.reachable_nbytes * TINY <= self.storage.nbytes
+
+    @property
+    def is_notable(self) -> bool:
+        return self.is_tiny or self.storage.nbytes - self.reachable_nbytes > _PAGE_NBYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +83,8 @@ def why_alive(graph: Graph, storage_id: int) -> list[Reason]:
     return sorted(named or reasons, key=lambda reason: (-view_nbytes(reason.view), reason.holder.path.count("<")))
 
 
-def pins(graph: Graph) -> list[Pin]:
-    """Return the live storages that only 0-sized or tiny views hold, largest first."""
+def pins(graph: Graph, times: int = TINY) -> list[Pin]:
+    """Return the live storages that are at least `times` the size of their held views, largest first."""
     found = []
     for node in graph:
         storage = record(graph, node)
@@ -82,7 +92,7 @@ def pins(graph: Graph) -> list[Pin]:
             # Two names for one window reach no more than one does.
             windows = {(r.storage.id, r.view.offset, r.view.sizes, r.view.strides, r.view.itemsize): r for r in reasons}
             reachable = sum(view_nbytes(reason.view) for reason in windows.values())
-            if reachable * TINY <= storage.nbytes:
+            if reachable * times <= storage.nbytes:
                 found.append(Pin(storage, reachable, reasons))
     return sorted(found, key=lambda pin: -pin.storage.nbytes)
 

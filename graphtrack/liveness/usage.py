@@ -60,8 +60,12 @@ def peak(storages: list[Storage]) -> Peak:
 
 def live_nbytes(storages: Iterable[Storage]) -> int:
     """Return the bytes that were still alive when the recording was taken."""
-    clusters = _clusters(s for s in storages if s.died is None)
-    return sum(max(s.address + s.nbytes for s in cluster) - cluster[0].address for cluster in clusters)
+    return covered_nbytes(s for s in storages if s.died is None)
+
+
+def covered_nbytes(storages: Iterable[Storage]) -> int:
+    """Return the bytes that lie in any of the storages, whenever they lived."""
+    return sum(max(s.address + s.nbytes for s in cluster) - cluster[0].address for cluster in _clusters(storages))
 
 
 def by_device(storages: Iterable[Storage]) -> defaultdict[str, list[Storage]]:

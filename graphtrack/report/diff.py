@@ -1,17 +1,20 @@
-"""Two runs, or two ranks, compared by the source lines that made their storages."""
+"""Two runs, or two ranks, compared by the source lines that made their storages, and by their graphs and pools."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from rich.console import Console
 
 from graphtrack.liveness import Liveness, usage
 from graphtrack.liveness.births import birth_sites
-from graphtrack.liveness.records import Site
-from graphtrack.liveness.text import format_nbytes, format_site, plural
+from graphtrack.liveness.names import graph_names, weight_groups
+from graphtrack.liveness.records import Recording, Site
+from graphtrack.liveness.text import format_nbytes, format_site, plural, printable
 from graphtrack.report.terminal import heading, print_rest, print_table, say
-from graphtrack.report.words import quote_site
+from graphtrack.report.words import graph_count, quote_site, quoted
+
+_COUNTS = "hazards", "graphs", "pools"
 
 
 @dataclass(slots=True)
@@ -33,6 +36,8 @@ class Totals:
     pinned_nbytes: int
     reserved_nbytes: int
     hazard_count: int
+    graph_count: int
+    pool_count: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,20 @@ class Change:
     new_site: Site | None
     old: Tally
     new: Tally
+    names: list[str] = field(default_factory=list)  # of the weights, first used there, whose bytes differ
+
+
+@dataclass(frozen=True, slots=True)
+class GraphFacts:
+    op_count: int
+    pool_sharers: int  # the other graphs in its pool
+
+
+@dataclass(frozen=True, slots=True)
+class GraphChange:
+    name: str
+    old: GraphFacts | None
+    new: GraphFacts | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +69,7 @@ class Diff:
     old: Totals
     new: Totals
     changes: list[Change]
+    graphs: list[GraphChange]
 
 
 def compare(old: Liveness, new: Liveness) -> Diff:
@@ -61,7 +81,30 @@ def compare(old: Liveness, new: Liveness) -> Diff:
     changes += [Change(None, site, Tally(), tally) for site, tally in after.items()]
     changes = [change for change in changes if change.old != change.new]
     changes.sort(key=lambda c: -max(abs(a - b) for a, b in zip(astuple(c.old), astuple(c.new), strict=True)))
-    return Diff(old_totals, new_totals, changes)
+    old_weights, new_weights = _weights(old.recording), _weights(new.recording)
+    for change in changes:
+        were, are = old_weights[change.old_site], new_weights[change.new_site]
+        change.names.extend(name for name in were | are if were[name] != are[name])
+    old_graphs, new_graphs = _graphs(old.recording), _graphs(new.recording)
+    graphs = (GraphChange(name, old_graphs.get(name), new_graphs.get(name)) for name in old_graphs | new_graphs)
+    return Diff(old_totals, new_totals, changes, [graph for graph in graphs if graph.old != graph.new])
+
+
+def _weights(recording: Recording) -> defaultdict[Site | None, Counter[str]]:
+    """The bytes under each name, by the line that first used them."""
+    names, sites = weight_groups(recording), birth_sites(recording)
+    found: defaultdict[Site | None, Counter[str]] = defaultdict(Counter)
+    for storage in recording.storages:
+        if storage.id in names:
+            found[sites[storage.id]][names[storage.id]] += storage.nbytes
+    return found
+
+
+def _graphs(recording: Recording) -> dict[str, GraphFacts]:
+    graphs = [capture for capture in recording.captures if not capture.warmup]
+    names, ops = graph_names(graphs), Counter(op.capture for op in recording.ops)
+    pools = Counter(graph.pool for graph in graphs)
+    return {names[g.id]: GraphFacts(ops[g.id], 0 if g.pool is None else pools[g.pool] - 1) for g in graphs}
 
 
 def _tally(liveness: Liveness) -> tuple[Totals, dict[Site | None, Tally]]:
@@ -78,7 +121,8 @@ def _tally(liveness: Liveness) -> tuple[Totals, dict[Site | None, Tally]]:
         tally.pinned_nbytes += nbytes if storage.id in pinned else 0
     reserved = sum(map(usage.reserved_nbytes, liveness.recording.pools))
     live = usage.live_nbytes(liveness.storages), usage.live_nbytes(pinned.values())
-    return Totals(len(liveness.storages), peak.nbytes, *live, reserved, len(liveness.hazards)), dict(tallies)
+    counts = len(liveness.hazards), graph_count(liveness.recording.captures), len(liveness.recording.pools)
+    return Totals(len(liveness.storages), peak.nbytes, *live, reserved, *counts), dict(tallies)
 
 
 def _match(old: list[Site], new: list[Site]) -> list[tuple[Site, Site]]:
@@ -117,12 +161,13 @@ def _match_files(old: set[str], new: set[str]) -> dict[str, str]:
 
 
 def print_diff(console: Console, diff: Diff, top: int) -> None:
-    labels = "storages", "peak", "alive at the end", "pinned by views", "reserved by pools", "hazards"
+    labels = "storages", "peak", "alive at the end", "pinned by views", "reserved by pools", *_COUNTS
     rows = []
     for label, old, new in zip(labels, astuple(diff.old), astuple(diff.new), strict=True):
-        write = "{:,}".format if label in ("storages", "hazards") else format_nbytes
+        write = "{:,}".format if label in ("storages", *_COUNTS) else format_nbytes
         rows.append((label, write(old), write(new), _signed(new - old, write)))
     print_table(console, ("", ">old", ">new", ">change"), rows)
+    _print_graphs(console, diff, top)
     if not diff.changes:
         say(console)
         say(console, "Every source line made the same number of storages and bytes in both.")
@@ -133,9 +178,36 @@ def print_diff(console: Console, diff: Diff, top: int) -> None:
     print_rest(console, len(diff.changes), top)
 
 
+def _print_graphs(console: Console, diff: Diff, top: int) -> None:
+    old, new = diff.old, diff.new
+    if old.pool_count != new.pool_count:
+        reserved = f"{format_nbytes(old.reserved_nbytes)} reserved became {format_nbytes(new.reserved_nbytes)}"
+        heading(console, f"{plural(old.pool_count, 'pool')} became {new.pool_count:,}, and {reserved}")
+        if new.pool_count > old.pool_count and any(_left_a_pool(graph) for graph in diff.graphs):
+            say(console, "Graphs reuse each other's memory only within a pool. By hand, give them one `pool=`.", "dim")
+    if diff.graphs:
+        heading(console, f"{plural(len(diff.graphs), 'graph')} changed")
+        rows = ((printable(graph.name), _facts(graph.old), _facts(graph.new)) for graph in diff.graphs[:top])
+        print_table(console, ("", "old", "new"), rows)
+        print_rest(console, len(diff.graphs), top)
+
+
+def _left_a_pool(graph: GraphChange) -> bool:
+    return graph.old is not None and graph.new is not None and graph.new.pool_sharers < graph.old.pool_sharers
+
+
+def _facts(facts: GraphFacts | None) -> str:
+    if facts is None:
+        return "absent"
+    pool = f"shares a pool with {facts.pool_sharers:,} more" if facts.pool_sharers else "shares no pool"
+    return f"{plural(facts.op_count, 'op')}, {pool}"
+
+
 def _row(change: Change) -> list[str]:
     count, *sizes = (new - old for old, new in zip(astuple(change.old), astuple(change.new), strict=True))
     line = quote_site(change.new_site or change.old_site)
+    if change.names:
+        line = f"{quoted(change.names)}  {line}"
     if not change.old.storage_count or not change.new.storage_count:
         line += "  (only new)" if change.new.storage_count else "  (only old)"
     elif format_site(change.old_site) != format_site(change.new_site):

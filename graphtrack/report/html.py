@@ -68,6 +68,7 @@ def _data(liveness: Liveness, pins: list[Pin], made_at: dict[int, Site | None]) 
     """Rows in place of objects, which halves a large page. data.js names the columns."""
     recording = liveness.recording
     timeline = build_timeline(recording)
+    labels = words.graph_labels(recording.captures)
     made_in = birth_captures(recording)
     sites: dict[Site, int] = {}
 
@@ -93,7 +94,7 @@ def _data(liveness: Liveness, pins: list[Pin], made_at: dict[int, Site | None]) 
         "sites": [(format_site(s), *map(printable, (s.file, s.function, s.text))) for s in sites],
         "pins": [(pin.storage.id, words.describe_pin(pin)) for pin in pins],
         "hazards": [(hazard.storage, hazard.kind) for hazard in recording.hazards],
-        "captures": [(c.id, words.describe_capture(c), c.warmup, c.pool) for c in recording.captures],
+        "captures": [(c.id, labels[c.id], c.warmup, c.pool) for c in recording.captures],
         **_curves(liveness, timeline),
         "end": timeline.end,
         "words": {"remedy": words.PIN_REMEDY, "noHolder": words.NO_HOLDER},

@@ -1,13 +1,15 @@
 """The liveness graph as DOT and as GraphML."""
 
+import json
 from xml.sax.saxutils import escape
 
 import msgspec
 
 from graphtrack.liveness import Liveness, usage
+from graphtrack.liveness.names import storage_names
 from graphtrack.liveness.records import Capture, Holder, Op, Pool, Site, Storage, View
 from graphtrack.liveness.text import format_nbytes, format_site, format_view, printable
-from graphtrack.report.words import describe_capture
+from graphtrack.report.words import graph_labels
 
 Record = Storage | View | Op | Capture | Pool | Holder
 
@@ -19,12 +21,13 @@ _LONGEST_LINE = 200  # Graphviz refuses very long strings, and nobody reads them
 def to_dot(liveness: Liveness) -> bytes:
     fills = {f"storage:{pin.storage.id}": "orange" for pin in liveness.pins()}
     fills |= {f"storage:{hazard.storage}": "tomato" for hazard in liveness.hazards}
+    names = _names(liveness)
     lines = [
         "digraph liveness {",
         'rankdir=LR; node [fontname="sans-serif"]; edge [fontname="sans-serif" fontsize=10];',
     ]
     for node, data in liveness.graph.nodes(data=True):
-        label = r"\n".join(_dot_text(line) for line in _label(data["record"]))
+        label = r"\n".join(_dot_text(line) for line in _label(data["record"], names.get(node)))
         fill = f" style=filled fillcolor={fills[node]}" if node in fills else ""
         lines.append(f'"{node}" [label="{label}" shape={_SHAPES[data["kind"]]}{fill}];')
     for source, target, relation in liveness.graph.edges(keys=True):
@@ -44,9 +47,10 @@ def _dot_text(text: str) -> str:
 def to_graphml(liveness: Liveness) -> bytes:
     """Written as text: networkx's writer builds an XML tree first, which takes gigabytes for a large run."""
     types: dict[str, str] = {}
-    elements = []
+    elements, names = [], _names(liveness)
     for node, data in liveness.graph.nodes(data=True):
-        values = {"kind": data["kind"], "label": _label(data["record"])[0], **_attributes(data["record"])}
+        label = _label(data["record"], names.get(node))[0]
+        values = {"kind": data["kind"], "label": label, **_attributes(data["record"])}
         for name in values.keys() - types.keys():
             types[name] = _GRAPHML_TYPES[type(values[name])]
         body = "".join(f'<data key="{name}">{_xml_text(value)}</data>' for name, value in values.items())
@@ -77,23 +81,30 @@ def _attributes(record: Record) -> dict[str, str | int]:
         if isinstance(value, Site):
             attributes[name] = printable(f"{value.file}:{value.line}")
         elif isinstance(value, tuple):
-            attributes[name] = msgspec.json.encode(value).decode()
+            attributes[name] = json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
         elif value is not None and name != "id":
             attributes[name] = printable(value) if isinstance(value, str) else value
     return attributes
 
 
-def _label(record: Record) -> list[str]:
+def _names(liveness: Liveness) -> dict[str, str]:
+    """Those of the graphs and of the storages that have one, by node."""
+    names = {f"storage:{key}": printable(names[0]) for key, names in storage_names(liveness.recording).items()}
+    return names | {f"capture:{key}": label for key, label in graph_labels(liveness.recording.captures).items()}
+
+
+def _label(record: Record, name: str | None) -> list[str]:
     match record:
         case Storage():
             lines = [f"storage {record.id}", f"{format_nbytes(record.nbytes)}, {record.origin}"]
+            lines += [name] if name else []
             site = record.born_at
         case View():
             lines, site = [format_view(record)], record.made_at
         case Op():
             lines, site = [printable(record.name), f"step {record.step}"], record.site
         case Capture():
-            lines, site = [describe_capture(record)], record.site
+            lines, site = [name or ""], record.site
         case Pool():
             lines, site = [f"pool {record.id}", format_nbytes(usage.reserved_nbytes(record))], None
         case Holder():

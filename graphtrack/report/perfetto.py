@@ -5,20 +5,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphtrack.liveness import Liveness, usage
+from graphtrack.liveness.names import storage_names
 from graphtrack.liveness.records import Storage
 from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.report.timeline import Timeline, build_timeline
-from graphtrack.report.words import describe_capture, printable_lines, quote_site
+from graphtrack.report.words import graph_labels, printable_lines, quote_site
 
 _OP_US = 1000
 
 
 def to_perfetto(liveness: Liveness) -> bytes:
     timeline = build_timeline(liveness.recording)
-    events = list(_op_events(liveness, timeline))
+    events, names = list(_op_events(liveness, timeline)), storage_names(liveness.recording)
     for pid, (device, storages) in enumerate(usage.by_device(liveness.storages).items(), 2):
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": printable(device)}})
-        events += _storage_events(liveness, storages, timeline, pid)
+        events += _storage_events(liveness, storages, names, timeline, pid)
     about = {"clock": "one op a millisecond, in order; not time", **liveness.recording.about}
     return json.dumps({"traceEvents": events, "otherData": about}, separators=(",", ":")).encode()
 
@@ -28,9 +29,9 @@ def _op_events(liveness: Liveness, timeline: Timeline) -> Iterator[dict[str, Any
     # A track for each capture: captures on several threads interleave, and slices on one track must nest.
     tracks: dict[int | None, int] = {None: 1}
     yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": 1, "args": {"name": "outside any capture"}}
-    for tid, capture in enumerate(liveness.recording.captures, 2):
-        tracks[capture.id] = tid
-        yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": describe_capture(capture)}}
+    for tid, (capture, label) in enumerate(graph_labels(liveness.recording.captures).items(), 2):
+        tracks[capture] = tid
+        yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": tid, "args": {"name": label}}
     storage_of = {view.id: view.storage for view in liveness.recording.views}
     for op in liveness.recording.ops:
         touched = {"reads": [storage_of[v] for v in op.reads], "writes": [storage_of[v] for v in op.writes]}
@@ -44,7 +45,7 @@ def _op_events(liveness: Liveness, timeline: Timeline) -> Iterator[dict[str, Any
 
 
 def _storage_events(
-    liveness: Liveness, storages: list[Storage], timeline: Timeline, pid: int
+    liveness: Liveness, storages: list[Storage], names: dict[int, list[str]], timeline: Timeline, pid: int
 ) -> Iterator[dict[str, Any]]:
     for storage in storages:
         start, end = timeline.span(storage)
@@ -52,6 +53,7 @@ def _storage_events(
         shared = {"name": storage.origin, "cat": "storage", "id": str(storage.id), "pid": pid, "tid": pid}
         details = {
             "storage": storage.id,
+            "names": list(map(printable, names.get(storage.id, ()))),
             "size": format_nbytes(storage.nbytes),
             "nbytes": storage.nbytes,
             "address": hex(storage.address),

@@ -37,5 +37,9 @@ def print_rest(console: Console, total: int, shown: int) -> None:
         say(console, f"  and {total - shown:,} more (--top shows more)", "dim")
 
 
+def hazard_text(hazard: Hazard) -> Text:
+    return Text.assemble((f"({hazard.kind}) ", "bold red"), printable_lines(hazard.message))
+
+
 def print_hazard(console: Console, hazard: Hazard) -> None:
-    console.print(Text.assemble((f"({hazard.kind}) ", "bold red"), printable_lines(hazard.message)), soft_wrap=True)
+    console.print(hazard_text(hazard), soft_wrap=True)

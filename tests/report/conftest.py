@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import graphtrack
@@ -22,6 +23,16 @@ def run():
 def random_runs():
     random_recording = runpy.run_path(LIVENESS_TESTS / "recordings.py")["random_recording"]
     return [Liveness(random_recording(seed)) for seed in range(100)]
+
+
+@pytest.fixture(scope="session")
+def runner_runs():
+    """runner.py with one pool for its graphs, the same once the runner is gone, and with a pool for each."""
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    serve = runpy.run_path(Path(__file__).with_name("runner.py"))["serve"]
+    shared, gone = serve(torch.cuda.graph_pool_handle())
+    return {"shared": shared, "gone": gone, "separate": serve(None)[0]}
 
 
 @pytest.fixture

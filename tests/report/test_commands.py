@@ -34,7 +34,7 @@ def test_summary_puts_hazards_first_then_the_pin_with_its_line(cli):
         "model.py:42  self.tail = scores[:0]",
         "cuda:0: peak 125.0 MiB at step 130, 92.0 MiB alive at the end",
         "Pool 7 on cuda:0: reserves 128.0 MiB, needed 104.0 MiB (81%)",
-        "capture 2: decode",
+        "warm-up of decode",
     ]
     places = [result.stdout.index(text) for text in expected]
     assert (places, result.exit_code, result.stderr) == (sorted(places), 0, "")
@@ -55,7 +55,7 @@ def test_summary_says_which_lines_a_pool_is_made_of_and_counts_what_it_leaves_ou
         (("tail",), [3]),
         (("model.",), [3, 2]),
         (("model.py:42",), [3]),
-        (("app/model.py:44",), [6, 5]),  # 5 is older than the recording, and first used there
+        (("app/model.py:44",), [6, 5, 4]),  # 6 was made there, 5 first used, and 4 freed
     ],
 )
 def test_why_finds_storages_by_id_holder_or_line(cli, wanted, ids):

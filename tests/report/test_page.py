@@ -136,7 +136,7 @@ def test_filters_narrow_to_a_pool_a_kind_the_end_a_device_and_a_capture(page, ru
     Select(page.find("#when")).select_by_value("")
     Select(page.find("#device")).select_by_visible_text("cpu")
     assert page.listed() == [7, 8, 9]
-    Select(page.find("#capture")).select_by_visible_text("warm-up 1: decode")
+    Select(page.find("#capture")).select_by_visible_text("warm-up of decode")
     assert page.listed() == [8, 9]
     page.find("#pins button").click()  # a storage that the filters hide
     assert page.listed() == [5, 3, 4, 2, 6, 1]
@@ -144,7 +144,7 @@ def test_filters_narrow_to_a_pool_a_kind_the_end_a_device_and_a_capture(page, ru
 
 def test_choosing_a_capture_goes_to_its_device(page, run):
     page.open(run)
-    Select(page.find("#capture")).select_by_visible_text("warm-up 1: decode")
+    Select(page.find("#capture")).select_by_visible_text("warm-up of decode")
     assert page.listed() == [8, 9]
 
 
