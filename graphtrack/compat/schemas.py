@@ -27,6 +27,29 @@ def is_aten(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload) and function.namespace == "aten"
 
 
+@functools.lru_cache(maxsize=4096)
+def named(name: str) -> Any:
+    """The operator that prints as `aten.add.Tensor`, say. None unless it is ATen's."""
+    namespace, *parts = name.split(".")
+    return functools.reduce(getattr, parts, aten) if namespace == "aten" else None
+
+
+def bind(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of an ATen operator by their names, with its defaults. Empty for any other."""
+    arguments = op._schema.arguments if (op := named(name)) is not None else ()
+    return {
+        a.name: args[at] if at < len(args) else kwargs.get(a.name, a.default_value) for at, a in enumerate(arguments)
+    }
+
+
+def draws(name: str, given: dict[str, Any]) -> bool:
+    """Whether a call uses up random numbers. Attention and RNN ops are tagged so even with no dropout."""
+    op = named(name)
+    return (
+        op is not None and is_random(op) and bool(given.get("dropout_p", given.get("dropout", "attention" not in name)))
+    )
+
+
 def is_random(function: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in _tags(function)
 

@@ -7,7 +7,7 @@ import copy
 import functools
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,8 +132,8 @@ def _inside(value: Any) -> list[tuple[Step, Any]]:
 
 
 def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in containers and plain objects, with their paths."""
-    if isinstance(value, Tensor) or type(value) in (int, float):
+    """The tensors, numbers and texts in containers and plain objects, with their paths."""
+    if isinstance(value, Tensor) or type(value) in (int, float, bool, str):
         yield path, value
     elif id(value) not in above and len(above) < _DEPTH:
         for (is_attribute, key), item in _inside(value):
@@ -163,6 +163,7 @@ class Padding:
     size: int
     rows: int
     fills: dict[Route, Tensor]
+    served: Collection[int] = ()  # for a capture: the row counts for which padding is known to be right
 
     def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """What a call has at each of the routes."""

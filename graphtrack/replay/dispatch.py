@@ -317,7 +317,8 @@ class Dispatcher:
     ) -> Any:
         before, real = miss.snapshot, padded.real if padded else miss.snapshot
         with interrupts.Held(), self.history.phase("warm-up"):
-            result, warmup, recorder = warm_up(hints, real, Transcript(real) if self._verify else None)
+            transcript = Transcript(real) if self._verify else None
+            result, warmup, recorder = warm_up(hints, real, transcript, lists_ops=bool(padded and padded.is_sample))
             result = padded.cut(result, warmup) if padded else result
             recorder.mark_outputs(dataflow.survivors(recorder.recording))
             self._real_calls.pop(id(miss.kwargs), None)

@@ -56,7 +56,7 @@ class Verifier:
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with interrupts.Held():
                 result, *_ = warm_up(hints, before, real := Transcript(before))
-                if padding is not None and baseline.survey is not None:
+                if padding is not None and padding.rows < padding.size and baseline.survey is not None:
                     result = padding.cut(result, baseline.survey.cuts(padding, result, []))
                 if (found := real.difference(baseline.transcript, baseline.in_place)) is not None:
                     self._drop(graph, candidates, hints, args, kwargs, Obstacle(found[0], _REMEDY, site=found[1]))

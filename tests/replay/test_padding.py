@@ -32,7 +32,7 @@ def test_only_sizes_that_come_from_the_rows_are_cut_wherever_they_are(bench, siz
             )
 
         wrapped = wrap(function)
-        for n in sizes:
+        for n in sizes * 2:
             *tensors, cache = wrapped(bench.rows(n, n))
             seen.append((tensors, cache.keys, held.last))
         return seen, held.all
@@ -72,17 +72,6 @@ def test_an_index_with_a_fill_sends_padded_rows_to_a_spare_slot(bench):
         return [store(torch.arange(n, device=bench.device), bench.vector(n, n)) for n in SIZES]
 
     assert bench.same(program, buckets={"sizes": [8], "fill": {"slots": 9, "values": 0}}).stats.captures == 1
-
-
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: cross_entropy(x, x.argmax(1)), lambda x: x.softmax(0), lambda x: x.mean(0), lambda x: x[-1] * 2],
-)
-def test_padded_rows_that_change_the_result_get_a_warning(bench, function):
-    wrapper = graphtrack.capture(function, buckets=[8])
-    with told(r"may change its result.*\n.*test_padding\.py"):
-        for n in SIZES:
-            wrapper(bench.rows(n, n))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,16 +33,16 @@ class Activations:
     """The bytes that a forward leaves in its pool for its backward, and how to move them out and back.
 
     `saved` are the tensors that the backward reads. Of their storages, `outside` are used where they are, and `inputs`
-    are copies of arguments. `memory` is what the addresses lie in.
+    are copies of arguments. `memory` is what the addresses lie in, and `bucket` the rows that they are padded to.
     """
 
     def __init__(
         self, name: str, owner: object, pool: ReplayPool, *, blocks: Iterable[Block], saved: list[Tensor],
         outside: dict[UntypedStorage, str], inputs: dict[int, str], memory: object, recycling: Recycling | None,
-        is_padded: bool, is_compiled: bool,
+        bucket: int | None, is_compiled: bool,
     ) -> None:  # fmt: skip
         self.name, self.owner, self.pool, self.inputs, self._memory = name, owner, pool, inputs, memory
-        self.recycling, self.is_padded, self.is_compiled = recycling, is_padded, is_compiled
+        self.recycling, self.bucket, self.is_compiled = recycling, bucket, is_compiled
         self.outside, self.outside_names = StorageCheck(outside), [*outside.values()]
         self._blocks: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
         for device, address, nbytes in blocks:

@@ -97,6 +97,7 @@ class Backward:
     ) -> None:  # fmt: skip
         self.activations = activations
         self.interior = part.interior
+        self._is_padding_checked = False
         self._contexts = [(vars(node), dict(vars(node))) for node in part.contexts]
         roots = (*{autograd.function_of(node) for node in part.contexts}, *(live for live, _ in self._contexts))
         run, name = _Differentiate(part, activations).run, f"{activations.name}.backward"
@@ -124,6 +125,19 @@ class Backward:
             if activations.pool.cuda is not None:
                 activations.pool.cuda.streams.leave()
             return result
+
+    def check_padding(self, given: tuple[Tensor | None, ...], found: tuple[Tensor | None, ...]) -> None:
+        """A padded row's gradient is 0, and 0 times infinity is NaN. Padding is the same each time, so once will do."""
+        if not self._is_padding_checked and _are_finite(given):
+            self._is_padding_checked = True
+            if not _are_finite(found):
+                remedy = 'Give a "fill" for which the function and its derivative are finite, such as 1 before a `log`.'
+                doubt = Obstacle("a gradient is not finite, which padded rows may have caused", remedy)
+                doubt.warn(doubt.describe(f"`{self.activations.name}` is padded, which may change its result"))
+
+
+def _are_finite(grads: tuple[Tensor | None, ...]) -> bool:
+    return all(grad.isfinite().all() for grad in grads if grad is not None and storage_of(grad) is not None)
 
 
 class _Uncaptured(dispatcher.Mode):
@@ -217,9 +231,9 @@ class Replayed(torch.autograd.Function):
     """Gives the outputs of a replay their history."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Backward, tuple[Tensor, ...], tuple[Tensor, ...]], *inputs: Tensor) -> Any:
-        ctx.backward, outputs, saved = job
-        ctx.shapes = [tensor.shape for tensor in inputs] if ctx.backward.activations.is_padded else None
+    def forward(ctx: Any, job: tuple[Backward, tuple[Tensor, ...], tuple[Tensor, ...], bool], *inputs: Tensor) -> Any:
+        ctx.backward, outputs, saved, is_padded = job
+        ctx.shapes = [tensor.shape for tensor in inputs] if is_padded else None
         ctx.interior = [weakref.ref(outputs[at]) for at in ctx.backward.interior]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
@@ -234,7 +248,10 @@ class Replayed(torch.autograd.Function):
                 f"In a replay of `{ctx.backward.activations.name}`, {HOOKED}. Call the plain function."
             )
         found = ctx.backward(token.untyped_storage().graphtrack_lease, tuple(map(_with_memory, grads)))
-        return None, *(found if ctx.shapes is None else map(_cut_to, found, ctx.shapes))
+        if ctx.shapes is not None:
+            found = tuple(map(_cut_to, found, ctx.shapes))
+            ctx.backward.check_padding(grads, found)
+        return None, *found
 
 
 def _with_memory(grad: Any) -> Any:
@@ -248,15 +265,15 @@ def _cut_to(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
 
 
 def attacher(activations: Activations, backwards: list[Backward]) -> Callable[..., list[Tensor]]:
-    """Returns `attach((outputs, inputs, saved), ...)`, with a triple for each part, which gives all the outputs."""
+    """Returns `attach(rows, (outputs, inputs, saved), ...)`, with a triple for each part. It gives all the outputs."""
     allocate, apply = dynamo.allocator(CPU), autograd.plain_apply(Replayed)
 
-    def attach(*parts: tuple[tuple[Tensor, ...], ...]) -> list[Tensor]:
+    def attach(rows: int | None, *parts: tuple[tuple[Tensor, ...], ...]) -> list[Tensor]:
         token = allocate((0,), (1,), torch.uint8)
         token.untyped_storage().graphtrack_lease = Lease(activations)  # type: ignore[attr-defined]
         attached: list[Tensor] = []
         for backward, (outputs, inputs, saved) in zip(backwards, parts, strict=True):
-            attached += apply((backward, outputs, (token, *saved)), *inputs)
+            attached += apply((backward, outputs, (token, *saved), rows != activations.bucket), *inputs)
         return attached
 
     return attach if torch.is_grad_enabled() else torch.enable_grad()(attach)

@@ -56,9 +56,7 @@ def derive(trace: Trace) -> ReplayPlan:
     padded = None
     if (padding := job.padding) is not None and storages.padded:
         layouts = {find[slot]: layout_beside(padding.buckets.dim, slot.value) for slot in storages.padded}
-        padded = PaddedInputs(
-            padding.buckets.dim, range(padding.fewest, padding.size + 1), (*layouts,), (*layouts.values(),)
-        )
+        padded = PaddedInputs(padding.buckets.dim, padding.served, (*layouts,), (*layouts.values(),))
     caches = _swappable(trace, uses)
     mortal = storages.keepalive.keys() - {storages.tensors[slot] for slot in caches}
     watched = [(weakref.ref(storages.keepalive[n]), storages.names.get(n, "a tensor that it used")) for n in mortal]

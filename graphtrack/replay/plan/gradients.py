@@ -11,7 +11,7 @@ from graphtrack.observe.source import Expr
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.activation_spill import Activations
 from graphtrack.replay.plan.replay_plan import AttachHistory
-from graphtrack.replay.record.results import NewTensor
+from graphtrack.replay.record.results import ROWS, NewTensor
 from graphtrack.replay.record.trace import Trace, survivors
 from graphtrack.replay.runtime import collectives
 from graphtrack.replay.state.slots import Kind
@@ -37,11 +37,12 @@ def attach_history(
         *staged,
         *(s.id for s in survivors(trace.recorder)),
     }
+    bucket = job.padding.size if job.padding and job.padded else None
     activations = Activations(
         name, job.owner, trace.pool, saved=saved, inputs=inputs, memory=memory, recycling=history.recycling,
         blocks=[(torch.device(s.device), addresses[s.id], s.nbytes) for s in trace.recorder.storages if s.id in inside],
         outside={keepalive[number]: names.get(number, "a tensor") for number in storages & keepalive.keys()},
-        is_padded=job.padding is not None, is_compiled=history.is_compiled,
+        bucket=bucket, is_compiled=history.is_compiled,
     )  # fmt: skip
     joining = trace.cuda and collectives.joining_later(trace.cuda.graph, trace.pool, job.hints.backward_groups)
     backwards = [backward.Backward(part, activations, job.wrap_backward, joining or None) for part in history.parts]
@@ -62,4 +63,6 @@ def attach_history(
         groups = tuple(part.outputs), tuple(find[slot] for slot in leaves), tuple(checked)
         triples.append(Expr("tuple", tuple(Expr("tuple", group) for group in groups)))
     outputs = tuple(output for part in history.parts for output in part.outputs)
-    return AttachHistory(outputs, Expr(backward.attacher(activations, backwards), tuple(triples)))
+    return AttachHistory(
+        outputs, Expr(backward.attacher(activations, backwards), (None if bucket is None else ROWS, *triples))
+    )

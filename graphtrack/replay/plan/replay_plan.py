@@ -1,6 +1,7 @@
 """What a replay does, as frozen records. Code is generated from these, and `explain()` and dumps print them."""
 
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ class Input(Struct, frozen=True):
 
 class PaddedInputs(Struct, frozen=True):
     dim: int
-    rows: range
+    rows: Collection[int]  # the counts that it serves. Later real calls may add to them.
     values: tuple[Variable, ...]
     layouts: tuple[Any, ...]
 

@@ -27,8 +27,10 @@ from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.literals import watching_lists
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.results import Results
+from graphtrack.replay.record.row_sample import Sample, number_of
 from graphtrack.replay.record.same_work import Askers
 from graphtrack.replay.record.stand_ins import StandIns
+from graphtrack.replay.record.survey import left_by
 from graphtrack.replay.record.trace import Job, Trace, holds_a_buffer, survivors
 from graphtrack.replay.runtime import collectives, locking, resizing
 from graphtrack.replay.runtime.arena import aligned
@@ -88,6 +90,8 @@ class _Capturer:
             tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
             can_repeat=not isinstance(hints.subject, backward.BackwardSubject),  # that uses up what its forward saved
         )  # fmt: skip
+        if job.padding is not None and warmup.survey is not None and warmup.survey.samples:
+            self.observer.list_ops()
         self.askers = Askers(on_host=self.cuda is None)
         self.journal, self.saved = Journal(snapshot), weakref.WeakSet[Saved]()
         self.result: Any = None
@@ -242,11 +246,15 @@ class _Capturer:
         return trace
 
     def _cuts(self) -> Cuts:
-        padding, survey = self.job.padding, self.job.warmup.survey
-        if padding is None or survey is None or survey.rows == padding.size:
+        padding, survey, listing = self.job.padding, self.job.warmup.survey, self.observer.listing
+        if padding is None or survey is None or listing is None:
             return {}
-        padded = [self.stand_ins.seen(slot) for slot in self.job.padded]
-        survey.compare(padding, padded, self.recorder.recording, self.observer.mixed)
+        seen = {slot: self.stand_ins.seen(slot) for slot in self.job.snapshot.of_kind(Kind.TENSOR)}
+        padded, paths = [seen[s] for s in self.job.padded], [(s.path, number_of(tensor)) for s, tensor in seen.items()]
+        left, kept = [*left_by(self.result, self.assignments)], padding.kept(self.result)
+        sample = Sample.of(padding, padding.size, padded, self.recorder.recording, listing, paths, left)
+        exempt = {path for path, leaf in left if id(leaf) in kept}
+        survey.compare(sample, exempt, ran_compiled=self.observer.ran_compiled)
         return survey.cuts(padding, self.result, self.assignments)
 
     def release(self) -> None:

@@ -109,7 +109,9 @@ class CaptureObserver(Watcher):
         if not call.touches_bytes:
             return self._run_view(call)
         self.note(call)
-        self.draws = self.draws or rules.draws(call)
+        if schemas.is_random(call.function):
+            given = schemas.bind(call.name, call.args, call.kwargs)
+            self.draws |= not given or schemas.draws(call.name, given)
         self.opaque = self.opaque or (call.kind == "aten" and not schemas.is_aten(call.function))
         device = cuda_device(call, tensors)
         device = next((t.device for t in tensors if t.is_cuda and t.device != self.device), device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphtrack.compat import cudnn, distributed, out_arguments, schemas
 from graphtrack.compat.dispatcher import call_kernel
+from graphtrack.liveness.records import Op
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
@@ -18,6 +19,7 @@ from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles, Stack
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.raising import check_under_way
+from graphtrack.replay.record.row_sample import Listing, arguments_of
 from graphtrack.replay.runtime.arena import aligned
 from graphtrack.replay.runtime.workspaces import Workspaces, may_multiply
 from graphtrack.replay.state.hints import Hints
@@ -35,7 +37,8 @@ class Watcher(FastObserver):
         self.rnn_dropout = False
         self.groups: set[str] = set()  # the names of the process groups of its collectives
         self.drawn_from: dict[int, tuple[torch.Generator, Obstacle]] = {}  # with what to say if the call made it
-        self.mixed: list[rules.Mixing] = []
+        self.listing: Listing | None = None
+        self.is_in_whole_op = False
 
     def __enter__(self) -> Self:
         out_arguments.PATCHES.acquire()
@@ -44,6 +47,18 @@ class Watcher(FastObserver):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         out_arguments.PATCHES.release()
+
+    def list_ops(self) -> None:
+        """Keep each op's arguments from now on, which the fast path cannot."""
+        self.listing = {}
+        self.allow_fast_path(None)
+
+    def allow_fast_path(self, device: torch.device | None, stream: int | None = None) -> None:
+        super().allow_fast_path(device if self.listing is None else None, stream)
+
+    def on_recorded(self, call: Call, result: Any, op: Op) -> None:
+        if self.listing is not None and not self.is_in_whole_op:
+            self.listing[op.step] = arguments_of(call)
 
     def on_error(self, op: Any, error: Exception) -> None:
         # Whether a view can be taken, or an op has a kernel, follows from what is guarded.
@@ -56,8 +71,6 @@ class Watcher(FastObserver):
             if generator._cdata not in self.drawn_from:
                 obstacle = Obstacle("it makes a `torch.Generator`", "Make it outside the function.", retry=True)
                 self.drawn_from[generator._cdata] = generator, obstacle
-        if (extent := rules.mixed_extent(call)) is not None:
-            self.mixed.append((call.name, self.site(), extent))
         if (group := rules.group_of(call)) is not None:
             self.groups.add(distributed.name_of(group))
         self.rnn_dropout = self.rnn_dropout or (call.name == cudnn.RNN and cudnn.drops_out(call.args))
@@ -101,7 +114,6 @@ class WarmupObserver(Watcher):
         self.cpu_reads = Obstacles()  # obstacles only if the whole call is on the CPU
         self._recorded_streams: list[tuple[int, bool, Obstacle]] = []  # a storage, whether the call made it
         self.inner_steps: list[range] = []  # inside ops that a capture records whole
-        self.is_in_whole_op = False
         self.allow_fast_path(self.device)
 
     def judge_streams(self, returned: set[int]) -> None:

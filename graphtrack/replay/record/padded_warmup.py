@@ -4,21 +4,27 @@ The first is not padded, so that it has eager's effects whatever padding would d
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import dataflow
-from graphtrack.observe.recorder import Recorder, serial
+from graphtrack.liveness.records import Recording
+from graphtrack.observe.recorder import Recorder
+from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.buckets import Buckets, Padding, leaves
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.record.survey import Survey, Unpaddable
+from graphtrack.replay.record.row_sample import Listing, Sample, number_of
+from graphtrack.replay.record.survey import Survey, Unpaddable, appended
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.state.hints import Hints
+from graphtrack.replay.state.slots import Kind, Slot
 from graphtrack.replay.state.snapshot import Snapshot, Subject
+
+_SIZES = frozenset(("len", "shape", "size", "numel", "nelement", "nbytes"))
 
 
 class Padder:
@@ -44,8 +50,11 @@ class Padder:
         return None
 
     def stop(self, error: Unpaddable) -> None:
-        self._buckets = None
-        self._tell("is not padded", error.bare())
+        if error.only_one_row and self._buckets is not None:
+            self._buckets = dataclasses.replace(self._buckets, sizes=tuple(sorted({1, *self._buckets.sizes})))
+        else:
+            self._buckets = None
+            self._tell("is not padded", error.bare())
 
     def note_split(self) -> None:
         if self._buckets is not None:
@@ -68,9 +77,12 @@ class PaddedWarmup:
         args: tuple[Any, ...], kwargs: dict[str, Any],
     ) -> None:  # fmt: skip
         self._padder, self._padding, self._hints, self._before = padder, padding, hints, before
-        self._survey = survey if may_pad(survey, padding) else None
+        self._survey = survey if _may_pad(survey, padding) else None
         self.real = before if self._survey else hints.snapshot(args, kwargs)
-        self._given = Given.of(padding, self.real)
+        self.is_sample = self._survey is None and padding.rows < padding.size
+        self._padded = padding.tensors(self.real.args.value, self.real.kwargs.value)  # or those that would have been
+        self._paths = [(slot.path, number_of(slot.value)) for slot in self.real.of_kind(Kind.TENSOR)]
+        self._contents = _contents(padding, self.real)
 
     def cut(self, result: Any, warmup: Warmup) -> Any:
         """The call's result, as eager would give it."""
@@ -89,50 +101,62 @@ class PaddedWarmup:
         """Survey a call that was not padded. Returns the slots that it left, with the padded arguments."""
         if self._survey is not None:
             return after
-        try:
-            survey = earlier.survey if earlier else None
-            note(warmup, survey, self._given, recorder, result, after, compiles=self._hints.names.traced)
-        except Unpaddable as error:
-            self._padder.stop(error)
+        padding, survey = self._padding, earlier.survey if earlier else None
+        warmup.upload_nbytes *= -(-padding.size // padding.rows)
+        if warmup.listing is None:
+            warmup.survey, warmup.is_padded = survey, True
+        else:
+            listing, warmup.listing = warmup.listing, None
+            warmup.survey = survey if survey and padding.rows not in survey.served else Survey(padding)
+            try:
+                self._add_sample(warmup.survey, recorder.recording, listing, result, after)
+            except Unpaddable as error:
+                self._padder.stop(error)
         return self._hints.snapshot(self._before.args.value, self._before.kwargs.value)
 
-
-def _is_short(survey: Survey | None, padding: Padding) -> bool:
-    """A call that fills its bucket does not show which sizes come from the rows."""
-    return survey is not None and survey.rows < padding.size
+    def _add_sample(self, survey: Survey, recording: Recording, listing: Listing, result: Any, after: Snapshot) -> None:
+        padding, names, state = self._padding, self._hints.names, [*_state(after)]
+        paths = [*self._paths, *((slot.path, number_of(slot.value)) for slot in after.of_kind(Kind.TENSOR))]
+        left = [*leaves(result, "result"), *((path, leaf) for _, path, leaf in state)]
+        sample = Sample.of(padding, padding.rows, self._padded, recording, listing, paths, left)
+        born = dataflow.survivors(recording)
+        stores_rows = any(
+            isinstance(leaf, Tensor) and slot.key != "grad" and number_of(leaf) in born and padding.rows in leaf.shape
+            for slot, _, leaf in state
+        )
+        is_written = not dataflow.written(recording).isdisjoint(map(number_of, self._padded))
+        changes_a_copy = is_written or self._contents != _contents(padding, after)
+        survey.leaves_no_rows &= not (stores_rows or changes_a_copy or _writes_rows(sample, after))
+        if names.traced and not survey.leaves_no_rows:
+            cause = (
+                "a compiled callee needs a real padded call, which would leave padding in its state or its arguments"
+            )
+            raise Unpaddable(cause, "Return what it stores.")
+        own = (code for code in list(names.codes.values()) if not is_library(code.co_filename))
+        reads_sizes = any(not _SIZES.isdisjoint(c.co_names) and not is_installed(c.co_filename) for c in own)
+        survey.add(sample, reads_sizes=reads_sizes)
 
 
 def suffices(warmup: Warmup, padding: Padding | None, *, compiles: bool) -> bool:
     """cuDNN's benchmark and a compiled callee prepare for each shape, which they cannot do in a capture."""
     if padding is None:
         return True
-    if not _is_short(warmup.survey, padding):
+    if warmup.survey is None or padding.rows not in warmup.survey.served:
         return padding.rows == padding.size
     tunes = compiles or (torch.backends.cudnn.benchmark and warmup.device.type == "cuda")
-    return warmup.is_padded or not (tunes and may_pad(warmup.survey, padding))
+    return warmup.is_padded or not (tunes and _may_pad(warmup.survey, padding))
 
 
-def may_pad(survey: Survey | None, padding: Padding | None) -> bool:
-    return survey is not None and padding is not None and survey.leaves_no_rows and _is_short(survey, padding)
+def _may_pad(survey: Survey | None, padding: Padding) -> bool:
+    return survey is not None and bool(survey.samples) and survey.leaves_no_rows and padding.rows in survey.served
 
 
 def covered(warmup: Warmup, padding: Padding | None) -> Padding | None:
-    """With the row counts that a graph can serve, given what is known."""
-    if padding is None or _is_short(warmup.survey, padding):
-        return padding
-    return dataclasses.replace(padding, fewest=padding.size)
-
-
-class Given(NamedTuple):
-    """The arguments of a warm-up that is not padded, before it runs."""
-
-    padding: Padding
-    padded: list[Tensor]  # those that would have been
-    contents: list[tuple[str, int]]
-
-    @staticmethod
-    def of(padding: Padding, real: Snapshot) -> "Given":
-        return Given(padding, padding.tensors(real.args.value, real.kwargs.value), _contents(padding, real))
+    """With the row counts that a graph can serve."""
+    if padding is None:
+        return None
+    survey = warmup.survey
+    return dataclasses.replace(padding, served=survey.served if survey and survey.samples else {padding.size})
 
 
 def _contents(padding: Padding, snapshot: Snapshot) -> list[tuple[str, int]]:
@@ -141,27 +165,16 @@ def _contents(padding: Padding, snapshot: Snapshot) -> list[tuple[str, int]]:
     return [(path, id(leaf)) for path, leaf in leaves(roots, "")]
 
 
-def note(
-    warmup: Warmup,
-    earlier: Survey | None,
-    given: Given,
-    recorder: Recorder,
-    result: Any,
-    after: Snapshot,
-    *,
-    compiles: bool,
-) -> None:
-    """Give a warm-up its survey. Raises `Unpaddable`."""
-    padding, padded, contents = given
-    warmup.upload_nbytes *= -(-padding.size // padding.rows)
-    if padding.rows == padding.size:
-        warmup.survey, warmup.is_padded = earlier, True
-        return
-    survey = warmup.survey = Survey.of(padding, padded, recorder.recording, warmup.mixed, result, after)
-    written = dataflow.written(recorder.recording) & {serial(tensor.untyped_storage()) for tensor in padded}
-    if written or contents != _contents(padding, after):
-        survey.leaves_no_rows = False  # a padded call would change a copy
-    survey.check_writes(padding)
-    if compiles and not survey.leaves_no_rows:
-        cause = "a compiled callee needs a real padded call, which would leave padding in its state or its arguments"
-        raise Unpaddable(cause, "Return what it stores.")
+def _state(snapshot: Snapshot) -> Iterator[tuple[Slot, str, Any]]:
+    for slot in (slot for slot in snapshot.slots if slot.parent is not None and not slot.children):
+        for path, leaf in appended(slot.path, slot.value) if slot.append_only else leaves(slot.value, slot.path):
+            yield slot, path, leaf
+
+
+def _writes_rows(sample: Sample, after: Snapshot) -> bool:
+    """Whether the call writes a region of its state that may be as long as its rows."""
+    rows, uses = sample.rows, sample.uses.values()
+    whole = {tuple(s.value.shape) for s in after.of_kind(Kind.TENSOR) if rows not in s.value.shape or not s.argument}
+    regions = [shape for use in uses for shape, _ in use.state if shape not in whole]
+    regions += [shape for use in uses if use.state for shape in use.unfilled]
+    return any(rows in shape for shape in regions)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from graphtrack.compat import dispatcher, distributed, schemas
-from graphtrack.liveness.records import Site
 from graphtrack.observe.observer import Call
 from graphtrack.observe.sites import is_library, site_of
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, stack_in
@@ -19,10 +18,6 @@ INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_imp
 _WAITS = {"_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_matrix_exp", "_linalg_check_errors"}
 _READ_THEIR_VALUE = {"masked_fill_.Tensor", "masked_fill.Tensor", "index_fill_.int_Tensor", "index_fill.int_Tensor"}
 _SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc", *INDEXING}
-# Each element of their result depends on others along a dimension, though the result has their input's shape.
-_MIX_ALONG_DIM = {"_softmax", "_log_softmax", "_safe_softmax", "sort", "flip"}
-_MIX = {"native_batch_norm", "cudnn_batch_norm", *_MIX_ALONG_DIM}
-Mixing = tuple[str, Site | None, int]  # such an op, its line, and how many elements it mixes
 _MASKS = (torch.bool, torch.uint8)
 
 _FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
@@ -39,7 +34,7 @@ def has_rule(op: Any) -> bool:
     overload = str(op).removeprefix("aten.")
     name = overload.partition(".")[0]
     waits = name in _WAITS | _SOMETIMES_WAIT or name.startswith("_to_sparse") or overload in _READ_THEIR_VALUE
-    return name in _MIX or waits or schemas.has_dynamic_shape(op) or schemas.is_random(op) or schemas.reads_to_host(op)
+    return waits or schemas.has_dynamic_shape(op) or schemas.is_random(op) or schemas.reads_to_host(op)
 
 
 def check_shape(call: Call) -> None:
@@ -55,31 +50,8 @@ def check_shape(call: Call) -> None:
     raise Obstacle(f"{what} gives a shape that depends on the data", _FIXED_SHAPE)
 
 
-def mixed_extent(call: Call) -> int | None:
-    """For an op that mixes elements and keeps the shape: how many of them."""
-    name, args = base_name(call), call.args
-    if name.startswith("_scaled_dot_product") and "backward" not in name:
-        return int(args[1].shape[-2])
-    if name not in _MIX or not args[0].dim():
-        return None
-    if name not in _MIX_ALONG_DIM:
-        return int(args[0].numel()) if args[5] else None
-    dims = args[1] if args[1:] else call.kwargs.get("dim", -1)
-    return sum(args[0].shape[dim] for dim in (dims if isinstance(dims, list | tuple) else [dims]))
-
-
 def group_of(call: Call) -> Any | None:
     return distributed.group_of(call.function, call.args, call.kwargs) if call.is_collective else None
-
-
-def draws(call: Call) -> bool:
-    """Whether the op uses up random numbers. Attention and RNN ops are tagged so even with no dropout."""
-    if not schemas.is_random(call.function):
-        return False
-    given = (
-        dict(zip((a.name for a in dispatcher.schema(call.function).arguments), call.args, strict=False)) | call.kwargs
-    )
-    return bool(given.get("dropout_p", given.get("dropout", "attention" not in call.name)))
 
 
 def check_cuda(call: Call, device: torch.device) -> None:

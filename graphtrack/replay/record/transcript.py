@@ -119,6 +119,7 @@ class _Transcriber(WarmupObserver):
         """That path keeps no scalars."""
 
     def on_recorded(self, call: Call, result: Any, op: Op) -> None:
+        super().on_recorded(call, result, op)
         self._transcript.ran_compiled = self.ran_compiled
         if (call.touches_bytes or call.name == operators.LITERAL) and not self.is_in_whole_op:
             with dispatcher.without_torch_function():

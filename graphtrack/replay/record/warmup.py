@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -17,9 +17,9 @@ from graphtrack.liveness import dataflow, sizing
 from graphtrack.observe.recorder import Recorder, serial, storage_of
 from graphtrack.replay import interrupts
 from graphtrack.replay.obstacle import Obstacle, Stack
-from graphtrack.replay.record import rules
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.row_sample import Listing
 from graphtrack.replay.record.same_work import Work, work_of
 from graphtrack.replay.record.survey import Survey
 from graphtrack.replay.record.transcript import Transcript
@@ -61,7 +61,7 @@ class Warmup:
 
     obstacle: Obstacle | None = None  # known in advance, perhaps only once its outputs have been differentiated
     outputs_are_hooked: bool = False
-    mixed: list[rules.Mixing] = field(default_factory=list)
+    listing: Listing | None = None  # until it is surveyed
     survey: Survey | None = None  # of a call that could have been padded
     is_padded: bool = False
     count: int = 1
@@ -86,13 +86,17 @@ class Warmup:
         self.outputs_are_hooked |= autograd.is_hooked(output())
 
 
-def warm_up(hints: Hints, before: Snapshot, transcript: Transcript | None = None) -> tuple[Any, Warmup, Recorder]:
+def warm_up(
+    hints: Hints, before: Snapshot, transcript: Transcript | None = None, *, lists_ops: bool = False
+) -> tuple[Any, Warmup, Recorder]:
     recorder, profile = Recorder(), Profile(hints, before.slots)
     recorder.begin(hints.subject.name, before.inputs(), warmup=True)
     for slot in before.of_kind(Kind.TENSOR):
         if slot.argument:
             recorder.storage(slot.value.untyped_storage(), "input")
     observer = transcript.observer(recorder, profile) if transcript else WarmupObserver(recorder, profile)
+    if lists_ops:
+        observer.list_ops()
     conditions = transcript.conditions(is_traced=hints.names.traced) if transcript else contextlib.nullcontext()
     interruptible = interrupts.Allowed()
     given_shapes = {slot.path: slot.value.shape for slot in before.of_kind(Kind.TENSOR) if slot.argument}
@@ -132,7 +136,7 @@ def warm_up(hints: Hints, before: Snapshot, transcript: Transcript | None = None
         certain=observer.certain,
         backward_at=max(profile.backwards, key=lambda stack: [offset for _, offset in stack], default=()),
         given_shapes=given_shapes,
-        mixed=observer.mixed,
+        listing=observer.listing,
         made_shapes={t.shape for t in (*new, *_new_tensors([before.args.value, before.kwargs.value], recorder))},
         doubt=next(iter(profile.doubts), None),
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,

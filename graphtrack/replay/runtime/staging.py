@@ -1,7 +1,7 @@
 """Staging padded arguments, whose strides may depend on how many rows they have."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def layout_beside(dim: int, tensor: Tensor) -> tuple[Any, ...]:
 class PaddedStaging:
     """Makes launchers for each set of strides that it meets."""
 
-    def __init__(self, dim: int, rows: range, layouts: tuple[Any, ...], copies: Copies, lock: Any) -> None:
+    def __init__(self, dim: int, rows: Collection[int], layouts: tuple[Any, ...], copies: Copies, lock: Any) -> None:
         self._dim, self._rows, self._layouts, self._copies, self._lock = dim, rows, [*layouts], copies, lock
         self._launchers: dict[tuple[tuple[int, ...], ...], list[Callable[..., None]]] = {}
 
