@@ -133,9 +133,9 @@ class ModuleGraphs(Graphed):
         every = [super().stats, *(other.stats for other in self._others())]
         return Stats(*map(sum, zip(*map(dataclasses.astuple, every), strict=True)))
 
-    def explain(self) -> str:
-        others = [other.explain() for other in self._others() if other.stats.calls]
-        return "\n\n".join(others if others and not super().stats.calls else [super().explain(), *others])
+    def explain(self, *, full: bool = False) -> str:
+        others = [other.explain(full=full) for other in self._others() if other.stats.calls]
+        return "\n\n".join(others if others and not super().stats.calls else [super().explain(full=full), *others])
 
     def reset(self) -> None:
         super().reset()

@@ -68,7 +68,7 @@ def test_a_method_is_graphed_with_its_state_and_its_gradients(bench):
         return seen, agent.steps, [p.grad for p in agent.parameters()]
 
     agent = bench.same(program, tolerance=1e-5)
-    assert "Agent.act" in agent.explain()
+    assert "Agent.act" in agent.explain(full=True)
     replays = agent.stats.replays
     agent.reset(), agent.act(bench.rows())
     assert agent.stats.replays == replays
