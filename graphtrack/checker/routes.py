@@ -11,9 +11,9 @@ from torch.nn import Module
 
 from graphtrack.checker.used_names import UsedNames
 from graphtrack.checker.weak_paths import Edge, Node, OnStack, PathEnd, PathGraph
-from graphtrack.compat.graph_hooks import address_check
+from graphtrack.compat.address_check import AddressCheck
 from graphtrack.compat.references import MODULE_TABLES
-from graphtrack.observe.children import Via
+from graphtrack.observe.children import CALL_FIELDS, Via
 from graphtrack.observe.holders import HolderSearch
 from graphtrack.observe.source import Lookup, Source
 
@@ -153,9 +153,11 @@ class Router:
         if owner is not None and self._used_names.has_in_a_method(type(owner), edge.key):
             self._guessed.add(edge)
             return True
-        # An entry may be reached by a loop or a computed key, so it counts if its container does.
+        # An entry may be reached by a loop or a computed key, so it counts if its container does. A call passes on
+        # what its callable holds, with no name for it, and a closure that runs no op itself is on no op's stack.
         entry = edge.via in (Via.KEY, Via.INDEX) and (not edge.in_module or edge.key.isdigit())
-        return entry and any(map(self.is_taken, edge.parent.edges))
+        called = edge.via is Via.CELL or (edge.via is Via.FIELD and edge.key in CALL_FIELDS)
+        return (entry or called) and any(map(self.is_taken, edge.parent.edges))
 
     def _chain(self, last: Edge) -> list[Edge]:
         edges = [last]
@@ -201,6 +203,6 @@ def compile_check(routes: list[Route]) -> Callable[[], bool]:
         for getter, key in (getter for hop in route.hops for getter in hop.edge.getters):
             value = Lookup(getter, (value, sys.intern(key) if type(key) is str else key))  # one constant for each text
         ends.append(value)
-    check = source.constant(address_check([route.start for route in routes]))
-    source.body.append(f"return {check}([{source.values(ends)}])")
+    check = source.constant(AddressCheck([route.start for route in routes]))
+    source.body.append(f"return {check}(({source.values(ends)}))")
     return source.build()

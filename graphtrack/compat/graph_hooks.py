@@ -8,8 +8,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
-
 from graphtrack.compat.patches import Patch, Patches
 
 Around = Callable[..., Any]
@@ -30,14 +28,6 @@ def graph_hooks(
 
 def is_inductors(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
-
-
-def address_check(addresses: list[int]) -> Callable[[list[Any]], bool]:
-    """A test of whether tensors start at `addresses`. It raises on anything that is not a tensor."""
-    compare, indices = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None), list(range(len(addresses)))
-    if compare is None:  # a build without CUDA
-        return lambda tensors: list(map(torch.Tensor.data_ptr, tensors)) == addresses
-    return lambda tensors: compare(tensors, addresses, indices)
 
 
 def wait_for_threads() -> None:

@@ -43,6 +43,11 @@ class Offsets:
         """Its address, and its deleter, which changes when a lazy clone begins to share the bytes."""
         return range(storage._cdata + self.data, storage._cdata + self.data + 2 * WORD, WORD)
 
+    def address_words(self, tensor: torch.Tensor) -> list[list[int]]:
+        """Those of `words` that `data_ptr()` depends on."""
+        storage, _, _, offset, dtype, _ = (tensor._cdata + field for field in self.impl_fields)
+        return [[id(tensor) + _TYPE, id(tensor) + self.impl], [storage, offset, dtype], [_read(storage) + self.data]]
+
     def words(self, value: Any) -> list[list[int]]:
         """Addresses, in stages. Those of a stage are safe to read while the earlier stages are unchanged."""
         at = id(value)

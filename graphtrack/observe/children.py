@@ -38,9 +38,12 @@ CALLABLE_FIELDS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     functools.partial: ("func", "args", "keywords"),
 }
-_FIELDS = CALLABLE_FIELDS | {
+_PASSED_ON = CALLABLE_FIELDS | {
     types.FunctionType: ("__defaults__", "__kwdefaults__"),
     types.BuiltinMethodType: ("__self__",),
+}
+CALL_FIELDS = frozenset(name for names in _PASSED_ON.values() for name in names)
+_FIELDS = _PASSED_ON | {
     types.TracebackType: ("tb_frame", "tb_next"),
     types.GeneratorType: ("gi_frame",),
     types.CoroutineType: ("cr_frame",),

@@ -498,6 +498,42 @@ def a_closures_cell_is_rebound(bug):
     return y
 
 
+@dataclasses.dataclass
+class _Scaler:
+    factor: torch.Tensor
+
+    def apply(self, x):
+        return x * self.factor
+
+
+_BINDERS = {
+    "keywords['other']": lambda factor: functools.partial(torch.mul, other=factor),
+    "args[0]": lambda factor: functools.partial(torch.mul, factor),
+    "<closure factor>": lambda factor: lambda x: x * factor,
+    "__defaults__[0]": lambda factor: lambda x, factor=factor: x * factor,
+    "__self__.factor": lambda factor: _Scaler(factor).apply,
+    "__self__": lambda factor: factor.mul,
+    "func.<closure factor>": lambda factor: functools.partial(lambda x: x * factor),
+    "<closure inner>.args[0]": lambda factor: (lambda inner: lambda x: inner(x))(functools.partial(torch.mul, factor)),
+}
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.parametrize(("path", "bind"), _BINDERS.items(), ids=list(_BINDERS))
+def test_a_callable_that_holds_a_tensor_is_made_anew(path, bind, is_kept):
+    with graphtrack.track():
+        layer, x, spare = nn.Module(), full(1), [full(2)]
+        layer.scale = bind(spare[0])
+        graph, y = graphed(lambda: layer.scale(x))
+        layer.scale = bind(spare[0].fill_(3))
+        graph.replay()
+        torch.testing.assert_close(y, layer.scale(x))
+        layer.scale, spare = bind(full(4)), spare if is_kept else None
+        with pytest.raises(graphtrack.HazardError, match="rebound" if is_kept else "freed") as caught:
+            graph.replay()
+    assert f"`layer.scale.{path}`" in caught.value.message.splitlines()[0]
+
+
 @hazard("rebound", "Config.table")
 def a_class_attribute_is_rebound(bug):
     class Config:

@@ -1,18 +1,8 @@
 import threading
 
-import pytest
 import torch
 
-from graphtrack.compat.graph_hooks import address_check, graph_hooks
-
-
-def test_addresses_are_compared_and_anything_but_a_tensor_raises():
-    a, b = torch.ones(1), torch.ones(1)
-    check = address_check([a.data_ptr(), b.data_ptr()])
-    assert (check([a, b]), check([a, a])) == (True, False)
-    for other in (None, [b], b.untyped_storage()):
-        with pytest.raises((RuntimeError, TypeError)):
-            check([a, other])
+from graphtrack.compat.graph_hooks import graph_hooks
 
 
 def test_each_event_reaches_its_hook():
