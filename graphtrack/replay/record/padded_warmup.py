@@ -81,7 +81,8 @@ class PaddedWarmup:
         self.real = before if self._survey else hints.snapshot(args, kwargs)
         self.is_sample = self._survey is None and padding.rows < padding.size
         self._padded = padding.tensors(self.real.args.value, self.real.kwargs.value)  # or those that would have been
-        self._paths = [(slot.path, number_of(slot.value)) for slot in self.real.of_kind(Kind.TENSOR)]
+        tensors = (slot for slot in self.real.of_kind(Kind.TENSOR, Kind.SAME) if isinstance(slot.value, Tensor))
+        self._paths = [(slot.path, number_of(slot.value)) for slot in tensors]  # padding parts `labels` from `ids`
         self._contents = _contents(padding, self.real)
 
     def cut(self, result: Any, warmup: Warmup) -> Any:
