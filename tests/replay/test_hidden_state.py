@@ -1,5 +1,6 @@
 """State that no plain chain of attributes leads to, or that an object keeps in C: it is guarded, or it is refused."""
 
+import abc
 import array
 import builtins
 import collections
@@ -14,6 +15,7 @@ import gc
 import importlib
 import io
 import itertools
+import logging
 import multiprocessing
 import re
 import sys
@@ -54,6 +56,52 @@ def a_module(patch):
     patch.setitem(sys.modules, "made_by_hand", module := types.ModuleType("made_by_hand"))
     module.scale = 1
     return module
+
+
+@change
+def a_new_subclass(patch, device):
+    base = type("Plugin", (), {})
+    kept = [type("First", (base,), {"scale": 1})]
+    return (
+        lambda x: x * sum(cls.scale for cls in base.__subclasses__()),
+        lambda: kept.append(type("Second", (base,), {"scale": 1})),
+    )
+
+
+@change
+def an_attribute_of_a_subclass_that_is_looked_up(patch, device):
+    base = type("Plugin", (), {})
+    return lambda x: x * base.__subclasses__()[0].scale, setter(type("First", (base,), {"scale": 1}))
+
+
+@change
+def the_registry_of_an_abstract_class(patch, device):
+    base, box = abc.ABCMeta("Doubles", (), {}), Box()
+    return lambda x: x * (1 + isinstance(box, base)), lambda: base.register(Box)
+
+
+@change
+def the_precision_of_decimals(patch, device):
+    one = decimal.Decimal(1)
+    return lambda x: x * float(one / 3), lambda: patch.setattr(decimal.getcontext(), "prec", 1)
+
+
+@change
+def an_attribute_of_a_logger(patch, device):
+    patch.setattr(logger := logging.getLogger("tagged"), "scale", 1, raising=False)
+    return lambda x: x * logger.scale, setter(logger)
+
+
+@change
+def the_handlers_of_a_logger_that_is_looked_up(patch, device):
+    patch.setattr(logger := logging.getLogger("handled"), "handlers", [])
+    return lambda x: x * len(logging.getLogger("handled").handlers), lambda: logger.addHandler(logging.NullHandler())
+
+
+@change
+def the_command_line(patch, device):
+    patch.setattr(sys, "argv", ["train.py"])
+    return lambda x: x * len(sys.argv), lambda: sys.argv.append("--twice")
 
 
 @change
@@ -470,6 +518,14 @@ def test_a_call_that_reorders_a_dict_is_refused(bench, kind):
 
     with pytest.warns(graphtrack.GraphtrackWarning, match="the order of `turns`"):
         bench.same(program, graphed=False, split=False)
+
+
+def test_numpys_clock_is_refused(bench):
+    def program(wrap):
+        step = wrap(lambda x: x * int(np.datetime64("now") > np.datetime64("2020")))
+        return [step(bench.vector()) for _ in range(4)]
+
+    bench.same_eagerly(program, "numpy.datetime64")
 
 
 def test_c_state_that_cannot_be_read_is_refused(bench):

@@ -3,12 +3,10 @@
 import collections
 import contextlib
 import functools
-import logging
 import os
 import sys
 import threading
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -18,11 +16,11 @@ from graphtrack.observe import frames
 from graphtrack.observe.bytecode import Instruction, decode
 from graphtrack.observe.sites import is_library, site_at
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, Obstacle, stack_of
-from graphtrack.replay.record import purity
+from graphtrack.replay.record import process_state, purity
 from graphtrack.replay.record.balance import Balance
 from graphtrack.replay.record.purity import Purity
 from graphtrack.replay.state.mentions import catches
-from graphtrack.replay.state.readings import Readings
+from graphtrack.replay.state.names import Names
 from graphtrack.replay.state.slots import Slot, is_value
 
 _BACKENDS = os.path.join("torch", "backends", "")
@@ -52,8 +50,8 @@ def own_caller(frame: FrameType | None) -> FrameType | None:
 class Effects:
     """`refuse` gets each obstacle before its effect happens, and may raise."""
 
-    def __init__(self, readings: Readings, balance: Balance, refuse: Callable[[Obstacle], None]) -> None:
-        self._readings, self._balance, self._refuse = readings, balance, refuse
+    def __init__(self, names: Names, balance: Balance, refuse: Callable[[Obstacle], None]) -> None:
+        self._readings, self._own, self._balance, self._refuse = names.readings, names.own, balance, refuse
 
     def refuse_call(self, name: str) -> None:
         self._refuse(_obstacle_for(name))
@@ -66,38 +64,11 @@ class Effects:
             return
         name = name_of(frame)
         if verdict is Purity.READS:
-            self._read(name, frame.f_locals)
+            process_state.read_python_call(self._readings, name, frame.f_locals, self._own)
         elif name == "warnings._showwarnmsg":
             self._warn(frame)
         elif not (name == "random.SystemRandom.getrandbits" and _passes_a_seed(caller)):
             self.refuse_call(_outermost(frame, caller))
-
-    def _read(self, name: str, given: dict[str, Any]) -> None:
-        owner: Any = given.get("self")
-        if name == "os._Environ.__getitem__":
-            with contextlib.suppress(TypeError):
-                get, key = owner._data.get, owner.encodekey(given["key"])
-                self._readings.add((name, key), f"os.environ[{given['key']!r}]", lambda _: get(key))
-        elif name == "logging.Logger.isEnabledFor":
-            is_enabled, level = owner.isEnabledFor, given["level"]
-            path = f"getLogger({owner.name!r}).isEnabledFor({level})"
-            self._readings.add((owner, level), path, lambda _: is_enabled(level))
-        elif name == "logging.Logger.getEffectiveLevel":
-            path = f"getLogger({owner.name!r}).getEffectiveLevel()"
-            self._readings.add(owner, path, lambda _: owner.getEffectiveLevel())
-        else:
-            self._read_filters()
-
-    def _read_filters(self) -> None:
-        """A warning that is not shown stays so while the filters do."""
-        known: list[Any] = [None, 0]
-
-        def read(_: object) -> Any:
-            if warnings.filters != known[0]:  # hashing them takes microseconds
-                known[:] = list(warnings.filters), hash(tuple(warnings.filters))
-            return known[1]
-
-        self._readings.add(warnings, "warnings.filters", read)
 
     def _warn(self, frame: FrameType) -> None:
         shown = frame.f_locals["msg"]
@@ -111,25 +82,30 @@ class Effects:
             raise
 
     def check_mentions(self, frame: FrameType) -> None:
-        """Of the program's own code: `map(print, rows)` calls `print` with no event."""
+        """Of the program's own code: `map(print, rows)` calls `print` with no event, and a C class has none either."""
         code = frame.f_code
+        if "datetime64" in code.co_names and any(word in code.co_consts for word in ("now", "today")):
+            line = next(f for f in decode(code) if f.op == "LOAD_CONST" and f.argument in ("now", "today"))
+            self._refuse_at(frame, line, "numpy.datetime64")
         if purity.CALL_FROM_C.isdisjoint(code.co_names):
             return
         for found, value in _passed_globals(frame):
-            if (name := _effect_of(value)) is not None and found.start is not None:
-                site = site_at(code.co_filename, found.start[0] or 0, code.co_name)
-                self._refuse(_obstacle_for(name, site=site, stack=(*stack_of(frame)[:-1], (code, found.offset))))
+            if (name := _effect_of(value)) is not None:
+                self._refuse_at(frame, found, name)
+
+    def _refuse_at(self, frame: FrameType, found: Instruction, name: str) -> None:
+        if found.start is not None:
+            site = site_at((code := frame.f_code).co_filename, found.start[0] or 0, code.co_name)
+            self._refuse(_obstacle_for(name, site=site, stack=(*stack_of(frame)[:-1], (code, found.offset))))
 
     # Functions that are written in C.
 
     def call(self, callee: Any, name: str, verdict: Purity) -> None:
         """The program's own code is about to call a function that is not pure."""
-        if verdict is not Purity.READS:
-            self.refuse_call(name)
-        elif name == "warnings.warn":
-            self._read_filters()
+        if verdict is Purity.READS:
+            process_state.read_c_call(self._readings, name, callee)
         else:
-            self._readings.add(name, f"{callee.__name__}()", lambda _: callee())
+            self.refuse_call(name)
 
     def call_torch(self, frame: FrameType, name: str) -> None:
         """Any code is about to call `torch._C.<name>`."""
@@ -149,18 +125,13 @@ class Effects:
                 self._balance.note_switch(switch)
                 self._balance.note_place(switch.name, frame)
             if switch.needs_guard and is_direct:
-                self._readings.add(switch.get, switch.name.strip("`"), _reader(switch.get, is_value(value)))
+                self._readings.add(
+                    switch.get, switch.name.strip("`"), process_state.reader(switch.get, is_value(value))
+                )
         if changed is None and is_direct and frame.f_code.co_name not in ("__enter__", "__exit__"):
             self.refuse_call(f"torch._C.{name}")
 
     # What has no event.
-
-    def read_loggers(self, slots: list[Slot], own: set[str]) -> None:
-        """No slot lies inside a logger, whose attributes the program's own code may read all the same."""
-        for name in sorted(own & {"level", "disabled"}):
-            for logger in (slot.value for slot in slots if issubclass(type(slot.value), logging.Logger)):
-                path = f"getLogger({logger.name!r}).{name}"
-                self._readings.add((logger, name), path, _reader(functools.partial(getattr, logger, name)))
 
     @contextlib.contextmanager
     def watching_holders(self, slots: list[Slot]) -> Iterator[None]:
@@ -209,16 +180,6 @@ def _obstacle_for(name: str, **place: Any) -> Obstacle:
         return Obstacle("it draws from Python's `random`", DRAW_OUTSIDE, **place)
     name = name.removeprefix("builtins.").replace("io.open", "open").replace("posix.", "os.")
     return Obstacle(f"it calls `{name}`, which a replay would not", MOVE_OUT, **place)
-
-
-def _reader(get: Callable[[], Any], is_plain: bool = True) -> Callable[[Any], Any]:
-    def read(_: object) -> Any:
-        try:
-            return get() if is_plain else repr(get())
-        except RuntimeError:  # TF32's older getters, after a use of the newer setter
-            return None
-
-    return read
 
 
 def _effect_of(value: Any) -> str | None:

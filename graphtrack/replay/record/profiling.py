@@ -19,7 +19,7 @@ from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
 from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
-from graphtrack.replay.record import collecting, effects, purity, rules
+from graphtrack.replay.record import collecting, effects, process_state, purity, rules
 from graphtrack.replay.record.balance import Balance
 from graphtrack.replay.record.purity import Purity
 from graphtrack.replay.runtime.cuda import Streams
@@ -83,8 +83,8 @@ class Profile:
 
     def __enter__(self) -> "Profile":
         self.balance = Balance(self.names, self._slots, undoes=self._capturing)
-        self._effects = effects.Effects(self.names.readings, self.balance, self._refuse_effect)
-        self._effects.read_loggers(self._slots, self.names.own)
+        self._effects = effects.Effects(self.names, self.balance, self._refuse_effect)
+        process_state.read_without_call(self.names.readings, self._slots, self.names.own)
         self._cleanup.enter_context(self._effects.watching_holders(self._slots))
         self._restore = profile_hook.restorer()
         self._cleanup.enter_context(collecting.noting())

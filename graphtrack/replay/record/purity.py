@@ -34,7 +34,7 @@ _ENTRIES = {
         functools graphlib hashlib heapq importlib frozen_importlib frozen_importlib_external inspect itertools keyword
         linecache math md5 numbers opcode operator platform pydecimal re reprlib sha1 sha2 sha256 sha3 sha512 sre stat
         string struct sysconfig textwrap tokenize types typing unicodedata urllib.parse weakref weakrefset zlib
-        logging.getLogger logging.getLevelName logging.Logger.getChild logging.LoggerAdapter.process
+        logging.getLevelName logging.Logger.getChild logging.LoggerAdapter.process
         logging.LoggerAdapter.__init__
         os.cpu_count posix.cpu_count posix.fspath posix._path_normpath posix._path_splitroot_ex os._fscodec
         os._createenviron signal.raise_signal
@@ -51,6 +51,7 @@ _ENTRIES = {
     """,
     Purity.READS: """
         os._Environ.__getitem__ logging.Logger.isEnabledFor logging.Logger.getEffectiveLevel warnings.warn
+        logging.getLogger abc.ABCMeta.__instancecheck__ abc.ABCMeta.__subclasscheck__ builtins.type.__subclasses__
         posix.getpid posix.getcwd sys.getrecursionlimit thread.get_ident thread.get_native_id
     """,
     Purity.HARMLESS: "gc.collect",

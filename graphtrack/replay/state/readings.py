@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Readings:
-    """The root of their slots. A reader is given this object, and returns an immutable value."""
+    """The root of their slots. A reader is given this object, and returns what the call would get."""
 
     def __init__(self) -> None:
         self.readers: dict[Hashable, tuple[str, Callable[[Any], Any]]] = {}  # with their paths

@@ -55,7 +55,8 @@ def add_state(walk: "SlotWalk") -> None:
     if (readings := walk.names.readings).readers:
         asked = walk.root(readings, "a setting of the process", Kind.OBJECT)
         for path, reader in list(readings.readers.values()):
-            walk.add(asked, "read", reader, reader(readings), path)
+            found = reader(readings)
+            walk.add(asked, "read" if is_value(found) or found is reader(readings) else "view", reader, found, path)
 
 
 def add_region(walk: "SlotWalk", value: Any, path: str) -> None:

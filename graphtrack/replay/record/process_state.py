@@ -1,0 +1,91 @@
+"""How to ask the process again for what a call asked it for, so that the answer can be guarded."""
+
+import contextlib
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from graphtrack.replay.state.readings import Readings
+from graphtrack.replay.state.slots import Slot
+
+
+def read_python_call(readings: Readings, name: str, given: dict[str, Any], own: set[str]) -> None:
+    """`given` are the function's arguments, and `own` the names that the program's own code uses."""
+    owner: Any = given.get("self")
+    if name == "os._Environ.__getitem__":
+        with contextlib.suppress(TypeError):
+            get, key = owner._data.get, owner.encodekey(given["key"])
+            readings.add((name, key), f"os.environ[{given['key']!r}]", lambda _: get(key))
+    elif name == "logging.Logger.isEnabledFor":
+        is_enabled, level = owner.isEnabledFor, given["level"]
+        readings.add((owner, level), f"getLogger({owner.name!r}).isEnabledFor({level})", lambda _: is_enabled(level))
+    elif name == "logging.Logger.getEffectiveLevel":
+        readings.add(owner, f"getLogger({owner.name!r}).getEffectiveLevel()", lambda _: owner.getEffectiveLevel())
+    elif name == "logging.getLogger":
+        with contextlib.suppress(TypeError):
+            _read_logger(readings, logging.getLogger(given["name"]), own)
+    elif name.startswith("abc."):
+        _read_registry(readings, given["cls"], given["subclass"] if "subclass" in given else type(given["instance"]))
+    else:
+        _read_filters(readings)
+
+
+def read_c_call(readings: Readings, name: str, callee: Any) -> None:
+    if name == "warnings.warn":
+        _read_filters(readings)
+    elif name == "builtins.type.__subclasses__":
+        readings.add(callee, f"{callee.__self__.__name__}.__subclasses__()", lambda _: callee())
+    else:
+        readings.add(name, f"{callee.__name__}()", lambda _: callee())
+
+
+def read_without_call(readings: Readings, slots: list[Slot], own: set[str]) -> None:
+    """What code can read with no event: a logger's attributes, which have no slots, and the context of `Decimal`."""
+    types = {type(slot.value) for slot in slots}
+    if loggers := {cls for cls in types if issubclass(cls, logging.Logger)}:
+        for logger in (slot.value for slot in slots if type(slot.value) in loggers):
+            _read_logger(readings, logger, own)
+    if (decimal := sys.modules.get("decimal")) and (decimal.Decimal in types or own & {"Decimal", "getcontext"}):
+        for name in ("prec", "rounding"):
+            readings.add((decimal, name), f"decimal.getcontext().{name}", _field_of(decimal.getcontext, name))
+
+
+def reader(get: Callable[[], Any], is_plain: bool = True) -> Callable[[Any], Any]:
+    def read(_: object) -> Any:
+        try:
+            return get() if is_plain else repr(get())
+        except RuntimeError:  # TF32's older getters, after a use of the newer setter
+            return None
+
+    return read
+
+
+def _field_of(get: Callable[[], Any], name: str) -> Callable[[Any], Any]:
+    return lambda _: getattr(get(), name)
+
+
+def _read_logger(readings: Readings, logger: logging.Logger, own: set[str]) -> None:
+    for name in sorted((own & vars(logger).keys()) - {"name", "manager", "_cache"}):
+        get = functools.partial(vars(logger).get, name)
+        readings.add((logger, name), f"getLogger({logger.name!r}).{name}", reader(get))
+
+
+def _read_registry(readings: Readings, base: type, cls: Any) -> None:
+    """`register` can make a class a subclass of an abstract one, and nothing undoes that."""
+    if isinstance(cls, type) and not issubclass(cls, base):
+        readings.add((base, cls), f"issubclass({cls.__name__}, {base.__name__})", lambda _: issubclass(cls, base))
+
+
+def _read_filters(readings: Readings) -> None:
+    """A warning that is not shown stays so while the filters do."""
+    known: list[Any] = [None, 0]
+
+    def read(_: object) -> Any:
+        if warnings.filters != known[0]:  # hashing them takes microseconds
+            known[:] = list(warnings.filters), hash(tuple(warnings.filters))
+        return known[1]
+
+    readings.add(warnings, "warnings.filters", read)
