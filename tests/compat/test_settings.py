@@ -105,7 +105,7 @@ def test_torch_has_no_setting_that_is_neither_guarded_nor_listed():
 
 
 def test_the_manual_names_the_settings_with_no_guard():
-    manual = (Path(__file__).parents[2] / "docs" / "limits.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "capture.md").read_text(encoding="utf-8")
     assert [words for words in IN_THE_MANUAL if words not in manual] == []
 
 

@@ -3,13 +3,22 @@
 GRAPHTRACK_FUZZ_EXAMPLES sets the number of runs, each with three programs. GRAPHTRACK_FUZZ_SEED picks others.
 """
 
+import abc
+import array
 import collections
 import contextlib
+import contextvars
+import functools
 import gc
+import io
+import itertools
+import logging
 import os
 import subprocess
 import sys
+import threading
 import warnings
+import weakref
 from random import Random
 
 import pytest
@@ -33,10 +42,12 @@ from graphtrack.replay.autograd import activation_spill
 from graphtrack.replay.guards import exact, fast_check
 from graphtrack.replay.guards.conditions import Guard
 from graphtrack.replay.plan import derive
+from graphtrack.replay.state.readings import Readings
 from graphtrack.replay.state.slots import Kind
 
 EXAMPLES = int(os.environ.get("GRAPHTRACK_FUZZ_EXAMPLES", "60"))
 SEED = int(os.environ.get("GRAPHTRACK_FUZZ_SEED", "0"))
+NUMBERS = itertools.count()
 
 PURE = [
     "{r} = {u} + {v}", "{r} = {u} * s.k", "{r} = ({u} * 0.5).sin()", "{r} = {u}.flip(0)", "{r} = {u}[:]",
@@ -51,6 +62,20 @@ EFFECTS = [
     "s.a = s.a * 0.5 + {u}[0].cos()", "s.items[0], s.items[-1] = s.items[-1], s.items[0] + 1",
     "box['h'] = {u}.repeat(4)[:8]",
     "s.log.append({u})",
+]  # fmt: skip
+# State that the function is not given, and that no chain of attributes leads to.
+HIDDEN = [
+    "{r} = {u} * float(os.environ.get(s.name, 1))", "{r} = {u} * (2 if s.logger.isEnabledFor(20) else 0.5)",
+    "{r} = {u} + s.logger.level / 40", "{r} = {u} * Settings().scale", "{r} = {u} * Settings.shift",
+    "{r} = {u} + sum(box.scale for box in s.members)", "{r} = {u} * s.variable.get()", "{r} = {u} * s.local.scale",
+    "{r} = {u} * s.numbers[1]", "{r} = {u} * s.proxy.scale", "{r} = {u} * s.cached(1).scale",
+    "{r} = {u} * len(Settings.__subclasses__())", "{r} = {u} + isinstance(s, s.abstract)",
+    "{r} = {u} + s.then.__call__({v})", "{r} = {u} * s.event.is_set()",
+]  # fmt: skip
+HIDDEN_EFFECTS = [
+    "s.logger.info('step')", "s.stream.write('x')", "s.numbers[0] += 1", "{r} = {u} + s.random.random()",
+    "{r} = {u} + next(s.counter) % 3", "Settings.calls += 1", "s.variable.set(s.variable.get() % 2 + 1)",
+    "{r} = {u} + s.lookup()",
 ]  # fmt: skip
 GRADIENTS = ["{r} = ({u} * s.w[:n]).tanh()", "{r} = {u}.detach() * {v}", "{r} = {u} * s.w[-n:].exp()"]
 RESULTS = ["{u}", "{u}, {v}", "{u}[:0], {v} + 1", "{{'a': [{u}[1:], {v}]}}", "None"]
@@ -70,12 +95,70 @@ def program(random, templates):
 CHANGES = {
     "rebind": "s.a", "data": "s.a", "resize": "s.a", "stride": "s.a", "item": "s.items", "length": "s.items",
     "scalar": "s.k", "function": "s.then", "appear": "extra", "weight": "s.w", "step": "s.w", "drop": "",
-    "passed weight": "'weight'", "passed data": "'weight'",
+    "passed weight": "'weight'", "passed data": "'weight'", "environment": "environ", "level": "s.logger",
+    "singleton": "Settings()", "class": "Settings.shift", "member": "s.members", "members": "s.members",
+    "variable": "s.variable", "local": "s.local", "numbers": "s.numbers", "referent": "s.proxy", "cached": "s.cached",
+    "subclass": "__subclasses__", "registry": "s.abstract", "event": "s.event", "table": "s.lookup",
 }  # fmt: skip
 
 
 class State:
     pass
+
+
+class Box:
+    def __init__(self, scale):
+        self.scale = scale
+
+
+class Hidden:
+    """What `HIDDEN` reads and `HIDDEN_EFFECTS` changes."""
+
+    def __init__(self, s):
+        class Settings:
+            only, shift, calls = None, 1.5, 0
+
+            def __new__(cls):
+                cls.only = cls.only or super().__new__(cls)
+                return cls.only
+
+        def lookup():
+            try:
+                return self.table["key"]
+            except KeyError:
+                return 0.5
+
+        self.s, self.Settings, self.referent, self.table, self.subclasses = s, Settings, Box(1), {}, []
+        Settings().scale, s.name, s.lookup = 1, f"GRAPHTRACK_FUZZ_{next(NUMBERS)}", lookup
+        s.logger, s.stream, s.random, s.counter = logging.Logger("", 30), io.StringIO(), Random(0), itertools.count()
+        s.logger.addHandler(logging.StreamHandler(s.stream))
+        s.members, s.variable, s.local = {Box(1)}, contextvars.ContextVar("scale", default=1), threading.local()
+        s.local.scale, s.numbers, s.proxy = 1, array.array("i", [0, 1]), weakref.proxy(self.referent)
+        s.cached, s.abstract, s.event = functools.cache(Box), abc.ABCMeta("Abstract", (), {}), threading.Event()
+
+    def changes(self, value):
+        s, settings = self.s, self.Settings
+        return {
+            "environment": lambda: os.environ.pop(s.name, None) or os.environ.update({s.name: str(value)}),
+            "level": lambda: (s.logger.setLevel(40 - s.logger.level), s.logger._cache.clear()),
+            "singleton": lambda: setattr(settings(), "scale", value),
+            "class": lambda: setattr(settings, "shift", value),
+            "member": lambda: [setattr(box, "scale", value) for box in s.members],
+            "members": lambda: s.members.add(Box(value)),
+            "variable": lambda: s.variable.set(value),
+            "local": lambda: setattr(s.local, "scale", value),
+            "numbers": lambda: s.numbers.__setitem__(1, value),
+            "referent": lambda: setattr(self.referent, "scale", value),
+            "cached": lambda: setattr(s.cached(1), "scale", value) if value % 2 else s.cached.cache_clear(),
+            "subclass": lambda: self.subclasses.append(type("More", (settings,), {})),
+            "registry": lambda: s.abstract.register(State),
+            "event": s.event.clear if s.event.is_set() else s.event.set,
+            "table": lambda: self.table.pop("key", None) or self.table.update(key=value),
+        }
+
+    def values(self):
+        s = self.s
+        return s.stream.getvalue(), [*s.numbers], s.random.getstate(), self.Settings.calls, s.variable.get()
 
 
 class World:
@@ -85,8 +168,9 @@ class World:
         s.a, s.items, s.k, s.then, s.last, s.log = self.new(1), [self.new(2), self.new(3)], 0.5, torch.sin, None, []
         s.w = self.new(4).requires_grad_()
         self.weight, self.functions = torch.nn.Parameter(self.new(5), False), []
+        self.hidden = Hidden(s)
         for source in sources:
-            exec(source, namespace := {"torch": torch, "s": s})
+            exec(source, namespace := {"torch": torch, "os": os, "s": s, "Settings": self.hidden.Settings})
             self.functions.append(wrap(namespace["program"]))
 
     def new(self, value, n=8):
@@ -132,6 +216,7 @@ class World:
             "passed weight": lambda: setattr(self, "weight", torch.nn.Parameter(self.new(value), False)),
             "passed data": lambda: setattr(self.weight, "data", self.new(value)),
             "drop": self.kept.clear,
+            **self.hidden.changes(value),
         }[what]()
 
     def write_to_kept(self, at):
@@ -170,7 +255,8 @@ class Machine(RuleBasedStateMachine):
     def write_programs(self, gradients):
         # Hypothesis picks the steps. It repeats its own earlier draws, so that four programs in five would be old ones.
         random = self.random = Random(f"{SEED} {self.totals['passed']}")
-        sources = [program(random, PURE + (GRADIENTS * 4 if gradients else EFFECTS)) for _ in range(3)]
+        common = PURE + (GRADIENTS * 4 if gradients else EFFECTS)
+        sources = [program(random, common + more) for more in ([], HIDDEN, HIDDEN * 2 + HIDDEN_EFFECTS)]
         note("\n".join(sources))
         self.written.update(sources)
         self.worlds = [World(self.device, sources, wrap) for wrap in (lambda function: function, graphtrack.capture)]
@@ -240,6 +326,7 @@ class Machine(RuleBasedStateMachine):
     def compare(self):
         if self.over:
             return
+        assert self.worlds[1].hidden.values() == self.worlds[0].hidden.values()
         eager, captured = (world.tensors() for world in self.worlds)
         assert [(t.shape, t.dtype, t.requires_grad) for t in captured] == [
             (t.shape, t.dtype, t.requires_grad) for t in eager
@@ -255,6 +342,8 @@ class Machine(RuleBasedStateMachine):
         for wrapper in self.worlds[1].functions if hasattr(self, "worlds") else ():
             self.totals.update(programs=1, calls=wrapper.stats.calls, replays=wrapper.stats.replays)
             wrapper.reset()
+        for name in [name for name in os.environ if name.removeprefix("GRAPHTRACK_FUZZ_").isdigit()]:
+            del os.environ[name]
 
 
 def sharing(tensors):
@@ -317,6 +406,7 @@ SABOTAGE = {
     "overlap": without_overlap_guards,
     "fast check": lambda patch: patch.setattr(fast_check.StateCheck, "_unwatch_changed", lambda self: True),
     "arguments' fast check": lambda patch: patch.setattr(fast_check.TensorCheck, "holds", lambda *_: True),
+    "readings": lambda patch: patch.setattr(Readings, "add", lambda *_: None),
     "leases": lambda patch: patch.setattr(activation_spill.Activations, "move", lambda *_, out: None),
 }
 

@@ -99,6 +99,23 @@ def the_handlers_of_a_logger_that_is_looked_up(patch, device):
 
 
 @change
+def the_instance_of_a_cached_class(patch, device):
+    only = functools.cache(Box)
+    return lambda x: x * only(1).scale, lambda: setattr(only(1), "scale", 2)
+
+
+@change
+def the_result_of_a_cached_partial(patch, device):
+    only = functools.lru_cache(functools.partial(Box, 1))
+    return lambda x: x * only().scale, lambda: setattr(only(), "scale", 2)
+
+
+@change
+def a_patch_to_the_standard_library(patch, device):
+    return lambda x: x * len(re.escape("a")), lambda: patch.setattr(re, "escape", lambda text: text * 2)
+
+
+@change
 def the_command_line(patch, device):
     patch.setattr(sys, "argv", ["train.py"])
     return lambda x: x * len(sys.argv), lambda: sys.argv.append("--twice")

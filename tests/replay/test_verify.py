@@ -1,6 +1,9 @@
 """`verify=N`: every Nth call of a graph runs for real, and is compared with the recording."""
 
+import collections
+import logging
 import pickle
+import textwrap
 
 import pytest
 import torch
@@ -100,6 +103,26 @@ def test_a_patch_to_torch_is_found(bench, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "abs", torch.Tensor.exp)
     with pytest.warns(graphtrack.GraphtrackWarning, match="a real call ran `aten.exp"):
         torch.testing.assert_close([function(x) for _ in CALLS], [x / (x.exp() + 1)] * len(CALLS))
+
+
+@pytest.mark.parametrize("case", ["name", "factory", "logger", "library"])
+def test_what_the_manual_leaves_to_it_is_found(bench, monkeypatch, case):
+    def named():
+        pass
+
+    made, logger = collections.defaultdict(int), logging.Logger("tagged")
+    function, change = {
+        "name": (lambda x: x * len(named.__name__), (named, "__name__", "renamed")),
+        "factory": (lambda x: x * (made.default_factory is int), (made, "default_factory", float)),
+        "logger": (lambda x: x * getattr(logger, "scale", 1), (logger, "scale", 2)),
+        "library": (lambda x: x * len(textwrap.fill("ab")), (textwrap.TextWrapper, "wrap", lambda *_: ["abc"])),
+    }[case]
+    step, x = graphtrack.capture(function, verify=1), bench.vector(1)
+    for _ in range(4):
+        step(x)
+    monkeypatch.setattr(*change, raising=False)
+    with pytest.warns(graphtrack.GraphtrackWarning, match="test_verif"):
+        assert torch.equal(step(x), function(x))
 
 
 def test_what_differs_twice_is_not_captured_again(cuda, hidden):

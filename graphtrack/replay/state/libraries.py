@@ -39,16 +39,18 @@ def is_modelling(module: object) -> bool:
     return f"{module}.".startswith(_MODELLING)
 
 
-def guarded_entries(namespace: dict[str, Any], names: set[str]) -> frozenset[str]:
-    """Those of `names` that have a guard in a library's module."""
+def guarded_entries(namespace: dict[str, Any], names: set[str], own: set[str]) -> frozenset[str]:
+    """Those of `names` that have a guard in a library's module. The program's own code uses the names in `own`."""
     module = namespace.get("__name__")
+    is_standard = str(module).partition(".")[0] in sys.stdlib_module_names
     is_patched = module in ("torch", "numpy", "math") or is_modelling(module)
 
     def matters(name: str, value: object) -> bool:
         if isinstance(value, types.ModuleType):
             return is_modelling(vars(value).get("__name__"))
         if callable(value):
-            return is_patched and not isinstance(value, type) and name not in _WRAPPED_BY_A_CAPTURE
+            is_function = not isinstance(value, type) and name not in _WRAPPED_BY_A_CAPTURE
+            return is_function and (is_patched or (is_standard and name in own))
         is_data = is_value(value) or (type(value) is list and name == "argv")
         return is_data and not isinstance(value, _CONSTANTS) and not name.startswith("__")
 

@@ -5,15 +5,20 @@ import gc
 from typing import Any
 
 from graphtrack.observe.sites import is_installed, is_library
+from graphtrack.replay.state.libraries import is_installed_class
 from graphtrack.replay.state.slots import is_value
 
 
 def cached_function(value: Any) -> Any:
-    """The program's own function behind `value`, if that is an `lru_cache`."""
+    """The program's own callable behind `value`, if that is an `lru_cache`."""
     if type(value) is not functools._lru_cache_wrapper:
         return None
-    code = getattr(function := getattr(value, "__wrapped__", None), "__code__", None)
-    return None if code is None or is_installed(code.co_filename) or is_library(code.co_filename) else function
+    inner = function = getattr(value, "__wrapped__", None)
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    if (code := getattr(inner, "__code__", None)) is None:  # a class, as a singleton's is, or a callable object
+        return None if is_installed_class(inner if isinstance(inner, type) else type(inner)) else function
+    return None if is_installed(code.co_filename) or is_library(code.co_filename) else function
 
 
 def cache_entries(cache: Any) -> list[tuple[Any, Any]]:

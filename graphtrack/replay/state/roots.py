@@ -98,7 +98,10 @@ def _add_library_namespace(
     walk: "SlotWalk", namespace: dict[str, Any], read: set[str], *, is_whole: bool = False
 ) -> None:
     """With `is_whole`, whatever the library did not put there itself is guarded."""
-    keys = libraries.foreign_entries(namespace, read) if is_whole else libraries.guarded_entries(namespace, read)
+    if is_whole:
+        keys = libraries.foreign_entries(namespace, read)
+    else:
+        keys = libraries.guarded_entries(namespace, read, walk.names.own)
     keys |= {"current_thread"} & read if namespace is vars(threading) else set()
     if keys and (slot := _root_namespace(walk, namespace, keys)):
         walk.pending.append(functools.partial(hidden.add_library_entries, walk, slot, slot.path))
