@@ -1,6 +1,8 @@
-"""Moving a storage to another address, views and all. Torch 2.11 cannot."""
+"""Moving a storage to another address, views and all."""
 
 import collections
+import ctypes
+import functools
 import gc
 from collections.abc import Iterable
 
@@ -8,11 +10,31 @@ import torch
 
 from graphtrack.compat.references import base_of, users_of
 
-CAN_EXCHANGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_HAS_METHOD = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # from torch 2.12
+
+
+class _StorageImpl(ctypes.Structure):
+    """How it begins in torch 2.11. A `DataPtr` is an address, a deleter, the deleter's argument and a device."""
+
+    _fields_ = (("base", ctypes.c_uint64 * 2), ("data_ptr", ctypes.c_uint64 * 4), ("nbytes", ctypes.c_int64))
+
+
+@functools.cache
+def can_exchange() -> bool:
+    if _HAS_METHOD:
+        return True
+    impl = _StorageImpl.from_address((storage := torch.UntypedStorage(24, device="cpu"))._cdata)
+    address, _, argument, _ = impl.data_ptr
+    return bool(address == argument == storage.data_ptr() and impl.nbytes == storage.nbytes())
 
 
 def exchange_addresses(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
-    one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    """They have the same size and device, and neither is a lazy clone."""
+    if _HAS_METHOD:
+        one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    else:
+        first, second = (_StorageImpl.from_address(storage._cdata).data_ptr for storage in (one, other))
+        first[:], second[:] = second[:], first[:]
 
 
 def is_shared(storage: torch.UntypedStorage) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from graphtrack.compat import modes
 from graphtrack.replay import signature
 from graphtrack.replay.cached_graph import CachedGraph
+from graphtrack.replay.held_caches import HeldCaches
 from graphtrack.replay.recapture_policy import RecapturePolicy
 from graphtrack.replay.runtime.pool import shrink_pools
 from graphtrack.replay.state.snapshot import Subject
@@ -24,6 +25,7 @@ class Candidates(NamedTuple):
 class GraphCache:
     def __init__(self, subject: Subject, max_graphs: int) -> None:
         self.new_signatures = 0  # in a row
+        self.held = HeldCaches()
         self._subject, self._max_graphs = subject, max_graphs
         self._candidates: collections.OrderedDict[signature.Signature, Candidates] = collections.OrderedDict()
         self._graphs: dict[CachedGraph, None] = {}  # least recently used first
@@ -53,12 +55,16 @@ class GraphCache:
 
     def touch(self, candidates: Candidates, graph: CachedGraph) -> None:
         self._graphs[graph] = self._graphs.pop(graph, None)
+        if graph.addresses:
+            self.held.note_use(graph)
         if candidates.graphs[0] is not graph:
             candidates.graphs.remove(graph)
             candidates.graphs.insert(0, graph)
 
     def add(self, candidates: Candidates, graph: CachedGraph) -> None:
         candidates.graphs.insert(0, graph)
+        if graph.addresses:
+            self.held.note_capture(graph)
         self._graphs = {known: None for known in (*self._graphs, graph) if known.ended is None}
         peers = [known for known in self._graphs if known.groups == graph.groups]  # the same ranks have these
         for oldest in peers[: -self._max_graphs]:

@@ -20,6 +20,7 @@ from graphtrack.replay.plan import wording
 from graphtrack.replay.plan.replay_plan import ReplayPlan
 from graphtrack.replay.record.survey import Survey
 from graphtrack.replay.record.transcript import Transcript
+from graphtrack.replay.runtime.address_swap import Hold
 from graphtrack.replay.runtime.pool import Need
 
 
@@ -60,6 +61,8 @@ class CachedGraph:
         self.need, self.owner, self.groups = (
             (plan.need, plan.owner, plan.groups) if plan else (Need(), None, set[str]())
         )
+        self.addresses = plan.addresses if plan else frozenset()
+        self.holds: list[Hold] = []  # on its `addresses`, while a new cache is expected
         self.replays = 0
         self.baseline: Baseline | None = None
         self.ended: str | None = None  # why
@@ -82,7 +85,7 @@ class CachedGraph:
         if self.ended is None:
             self.ended, self.only_lost_its_pool = why, only_lost_its_pool
             self.run, self.swap, self.plan, self._recorder, self._watches = never, never, None, None, []
-            self.baseline = None
+            self.baseline, self.holds = None, []
             if self.on_end is not None:
                 self.on_end(why)
 

@@ -173,6 +173,7 @@ class Dispatcher:
             if (result := graph.run(args, kwargs)) is not MISS:
                 self.cache.touch(candidates, graph)
                 return self._replayed(graph, result) if graph.obstacle is None else self._eagerly(graph.obstacle)
+        self.cache.held.note_miss()
         if cutter is not None and has_graphs and not insist and (instead := cutter.divert(args, kwargs)):
             return self._diverted(instead)
         if self.cache.new_signatures:

@@ -116,10 +116,10 @@ def test_operators_are_classified_and_out_variants_give_the_same_bits():
     assert schemas.out_variant(aten.native_batch_norm.default, [image, *[None] * 4, True, 0.1, 1e-5]) is None
 
 
-@pytest.mark.skipif(not storage_swap.CAN_EXCHANGE, reason="torch 2.11 cannot move a storage")
 def test_views_follow_an_exchange_of_addresses(device):
     one, other = torch.zeros(4, device=device), torch.ones(4, device=device)
     view, address = one[2:], other.data_ptr()
+    assert storage_swap.can_exchange()
     storage_swap.exchange_addresses(one.untyped_storage(), other.untyped_storage())
     assert (one.data_ptr(), view.tolist()) == (address, [1, 1])
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import graphtrack
-from graphtrack.compat.storage_swap import CAN_EXCHANGE
 
 CALLS = range(6)
 
@@ -23,9 +22,12 @@ class Request:
 class Cache:
     keys = None
 
+    def __init__(self, size=100_000):
+        self.size = size
+
     def update(self, x):
         if self.keys is None:
-            self.keys = x.new_zeros(100_000)
+            self.keys = x.new_zeros(self.size)
         self.keys[:8] += x
         return self.keys[:8] * 1
 
@@ -173,7 +175,6 @@ def test_a_large_input_that_moves_is_staged(bench):
     assert (wrapper.stats.eager_calls, wrapper.meta().inputs[0].is_memory_planned) == (1, True)
 
 
-@pytest.mark.skipif(not CAN_EXCHANGE, reason="torch 2.11 cannot move a storage")
 @pytest.mark.parametrize("keep", [True, False])
 def test_a_cache_for_each_request_costs_neither_captures_nor_copies(bench, keep):
     def program(wrap):
@@ -188,6 +189,46 @@ def test_a_cache_for_each_request_costs_neither_captures_nor_copies(bench, keep)
     wrapper = bench.same(program)
     assert wrapper.explain().count("x: float32[8], cache.keys") == 1
     assert [meta.is_memory_planned for meta in wrapper.meta().inputs] == [True, False]
+
+
+def test_of_caches_with_sizes_of_their_own_only_the_last_is_kept(bench):
+    storages = []
+
+    def program(wrap):
+        step, seen = wrap(lambda x, cache: cache.update(x)), []
+        for request in range(4):
+            cache = Cache(100_000 + request)
+            seen += [step(bench.vector(request + i), cache) for i in CALLS]
+            storages.append(weakref.ref(cache.keys.untyped_storage()))
+        return seen
+
+    wrapper = bench.same(program)
+    assert [storage() is not None for storage in storages[4:]] == [False, False, False, True]
+    assert wrapper.stats.captures == 4
+
+
+def test_caches_of_two_sizes_in_turn_stop_costing_captures(bench):
+    def program(wrap):
+        step, seen = wrap(lambda x, cache: cache.update(x)), []
+        for request in range(10):
+            cache = Cache(100_000 + request % 2)
+            seen += [step(bench.vector(request + i), cache) for i in CALLS]
+        return seen
+
+    assert bench.same(program).stats.captures == 3
+
+
+def test_a_dead_cache_is_let_go_once_calls_have_no_use_for_it(bench):
+    step, cache = graphtrack.capture(lambda x, cache: cache.update(x) if cache else x + 1), Cache()
+    for i in CALLS:
+        step(bench.vector(i), cache)
+    storage = weakref.ref(cache.keys.untyped_storage())
+    del cache
+    assert storage() is not None
+    with pytest.warns(graphtrack.GraphtrackWarning, match="buckets="):
+        for n in range(70):
+            step(bench.vector(n=n), None)
+    assert storage() is None
 
 
 @pytest.mark.parametrize("part", [lambda keys: keys, lambda keys: keys[1:]], ids=["whole", "a view"])

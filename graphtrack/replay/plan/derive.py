@@ -59,7 +59,12 @@ def derive(trace: Trace) -> ReplayPlan:
         padded = PaddedInputs(padding.buckets.dim, padding.served, (*layouts,), (*layouts.values(),))
     caches = _swappable(trace, uses)
     mortal = storages.keepalive.keys() - {storages.tensors[slot] for slot in caches}
-    watched = [(weakref.ref(storages.keepalive[n]), storages.names.get(n, "a tensor that it used")) for n in mortal]
+    watched: list[tuple[weakref.ref[Any], str]] = [
+        (weakref.ref(storages.keepalive[n]), storages.names.get(n, "a tensor that it used")) for n in mortal
+    ]
+    values = [slot.value for slot in caches]
+    claimed = [address_swap.captured_address(value.untyped_storage(), values) for value in values]
+    watched += [(address.claim, f"`{slot.path}`") for address, slot in zip(claimed, caches, strict=True)]
     return ReplayPlan(
         guards=guards,
         inputs=tuple(_inputs(trace, storages)),
@@ -74,7 +79,8 @@ def derive(trace: Trace) -> ReplayPlan:
         checked=job.hints.subject if trace.has_checks else None,
         keepalive=tuple(sorted(storages.keepalive)),
         watched=(*watched, *exact.known_objects(job.snapshot)),
-        swap=_swap(trace, caches) if caches else None,
+        swap=_swap(trace, caches, claimed) if caches else None,
+        addresses=frozenset(claimed),
         memory=memory,
         pool=pool,
         need=trace.need,
@@ -241,9 +247,8 @@ def _swappable(trace: Trace, uses: exact.SlotUses) -> list[Slot]:
     return caches if is_renewed and trace.sees_all and not trace.job.warmup.differentiable else []
 
 
-def _swap(trace: Trace, caches: list[Slot]) -> tuple[Guard, Expr]:
+def _swap(trace: Trace, caches: list[Slot], addresses: list[address_swap.CapturedAddress]) -> tuple[Guard, Expr]:
     values, found = [slot.value for slot in caches], [trace.find[slot] for slot in caches]
-    addresses = [address_swap.captured_address(value.untyped_storage(), values) for value in values]
     guard = Guard("holds", (dynamo.tensor_check(values), *found))
     return guard, Expr(address_swap.swap_in, (trace.pool.lock, addresses, *found))
 

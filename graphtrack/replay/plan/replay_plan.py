@@ -14,6 +14,7 @@ from graphtrack.observe.source import Expr, Variable
 from graphtrack.replay.guards.conditions import Guard
 from graphtrack.replay.record.host_ops import HostOp
 from graphtrack.replay.record.results import NewTensor, Output, Store
+from graphtrack.replay.runtime.address_swap import CapturedAddress
 from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.pool import Need, ReplayPool
 from graphtrack.replay.state.snapshot import Subject
@@ -96,6 +97,7 @@ class ReplayPlan:
     keepalive: tuple[int, ...]  # the storages that are used where they are, by serial number
     watched: tuple[tuple[weakref.ref[Any], str], ...]  # the graph ends when one of these dies; with their names
     swap: tuple[Guard, Expr] | None  # moves a new cache to where the steps expect it; see `address_swap`
+    addresses: frozenset[CapturedAddress]  # those of the caches
     memory: tuple[object, ...]  # what its own addresses lie in
     pool: ReplayPool
     need: Need
