@@ -184,17 +184,22 @@ def test_an_optimizer_that_is_not_capturable(bench):
     bench.same_eagerly(program, "capturable=True")
 
 
-def test_assigning_data_is_undone_and_refused(bench):
+@pytest.mark.parametrize("new", [lambda old, x: x, lambda old, x: (old + x).double()], ids=["an input", "a dtype"])
+def test_assigning_data_that_is_not_a_new_tensor_like_the_old_is_undone_and_refused(bench, new):
     def program(wrap):
-        weight = bench.vector()
+        weight, start = bench.vector(), bench.vector()
 
         def step(x):
-            weight.data = weight.data + x
+            weight.data = new(weight.data, x)
             return weight * 2
 
-        return [*map(wrap(step), [bench.vector(i) for i in range(12)])], weight
+        step, seen = wrap(step), []
+        for i in range(12):
+            weight.data = start
+            seen += [step(bench.vector(i)), weight.clone()]
+        return seen
 
-    bench.same_eagerly(program, "weight")
+    bench.same_eagerly(program, "assigns `weight.data`")
 
 
 def test_a_tensor_kept_out_of_sight_keeps_its_value(bench):

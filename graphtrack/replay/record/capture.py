@@ -143,6 +143,7 @@ class _Capturer:
         if (obstacle := swallowed or raised or resized or unrepeatable) is not None:
             raise obstacle.bare()
         hindsight.check_call(self.job, observer, self.stand_ins, self.askers, stores=bool(self.assignments))
+        hindsight.check_new_data(self.job, self.recorder, self.stand_ins, self.assignments)
 
     @contextlib.contextmanager
     def _engine(self) -> Iterator[None]:

@@ -6,9 +6,12 @@ import torch
 
 from graphtrack.compat import autograd
 from graphtrack.memory import deferred
+from graphtrack.observe.recorder import Recorder
+from graphtrack.replay.guards.fingerprint import content_of
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record import unseen_kernels
 from graphtrack.replay.record.capture_observer import CaptureObserver
+from graphtrack.replay.record.journal import Assignment
 from graphtrack.replay.record.same_work import Askers, work_of
 from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.record.trace import Job
@@ -39,6 +42,17 @@ def check_call(job: Job, observer: CaptureObserver, stand_ins: StandIns, askers:
             seen.add("pointers")
         buffers = [buffer for buffer in stand_ins.buffers if buffer.lead.slot not in job.padded]
         unseen_kernels.check_stored_addresses(unseen, buffers, job.hints, job.snapshot)
+
+
+def check_new_data(job: Job, recorder: Recorder, stand_ins: StandIns, assignments: list[Assignment]) -> None:
+    """`tensor.data = new` is a store like any other, if `new` is the call's own and the next call can copy it in."""
+    staged = {member.slot for buffer in stand_ins.buffers for member in buffer.members}
+    for made in (made for made in assignments if made.replaces_data):
+        is_alike = content_of(made.new) == content_of(made.old) and recorder.is_born(made.new.untyped_storage())
+        # A backward that comes later would read the new data through the tensors that were saved.
+        if not is_alike or made.container not in staged or job.warmup.differentiable:
+            path = f"{made.container.path}.data"
+            raise Obstacle(f"it assigns `{path}`", "Write in place with `copy_`, under `no_grad`.", path=path)
 
 
 def check_launches(job: Job, observer: CaptureObserver) -> None:

@@ -29,6 +29,10 @@ class Assignment:
     new: Any  # ABSENT for a deletion
 
     @property
+    def replaces_data(self) -> bool:
+        return self.container.kind is Kind.TENSOR and self.key == "data"
+
+    @property
     def slot(self) -> Slot | None:
         if isinstance(self.key, slice):
             return None
@@ -188,7 +192,7 @@ class Journal:
 
     def end(self, names: Names) -> tuple[list[Assignment], list[Slot], Obstacle | None]:
         """Undo it all. Returns the stores, the tensors whose version rose, and any change that cannot be replayed."""
-        stores = list(self._stores(names))
+        stores = [*self._stores(names), *self._new_data()]  # the others may be of views of the old data
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
         obstacles = [*self._undo_the_rest(), *self._undo_tags(names.mentioned)]
         reordered = [slot for slot, keys in self._orders.items() if _is_reordered(keys, self.current(slot))]
@@ -230,6 +234,11 @@ class Journal:
             elif slot.kind is Kind.SEQUENCE and (len(now) != len(before) or any(map(_differs, before, now))):
                 yield Assignment(slot, slice(None), before, list(now))
 
+    def _new_data(self) -> Iterator[Assignment]:
+        for slot, alias, window, _, _ in self._tensors:
+            if Window.of(tensor := self.current(slot)) != window:
+                yield Assignment(slot, "data", alias, tensor.data)
+
     def _undo_tags(self, mentioned: set[str]) -> Iterator[Obstacle]:
         for slot, before in self._tags.items():
             now = vars(self.current(slot))
@@ -238,11 +247,8 @@ class Journal:
                 yield Obstacle(f"it sets `{slot.path}.{name}`", "Set it before the call.", path=f"{slot.path}.{name}")
 
     def _undo_the_rest(self) -> Iterator[Obstacle]:
-        for slot, alias, window, requires_grad, _ in self._tensors:
+        for slot, _, _, requires_grad, _ in self._tensors:
             tensor = self.current(slot)
-            if Window.of(tensor) != window:
-                tensor.data = alias
-                yield Obstacle(f"it assigns `{slot.path}.data`", "Write in place with `copy_`, under `no_grad`.")
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.requires_grad_(requires_grad)

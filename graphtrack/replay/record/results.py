@@ -80,6 +80,7 @@ class Results:
     def store(self, made: Assignment) -> Store:
         slot, container, is_items = made.slot, self._find[made.container], isinstance(made.key, slice)
         path = slot.path if slot else made.container.path if is_items else f"{made.container.path}[{made.key!r}]"
+        path = f"{made.container.path}.data" if made.replaces_data else path
         value = self.build(made.new, path)
         if made.container.append_only:
             assign = Expr("method", (container, "extend", value))
