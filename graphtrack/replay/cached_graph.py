@@ -64,6 +64,7 @@ class CachedGraph:
         self.addresses = plan.addresses if plan else frozenset()
         self.holds: list[Hold] = []  # on its `addresses`, while a new cache is expected
         self.replays = 0
+        self.used_at = 0  # the call of its wrapper that last replayed it, near enough
         self.baseline: Baseline | None = None
         self.ended: str | None = None  # why
         self.only_lost_its_pool = False  # so it can be captured again with no warm-up

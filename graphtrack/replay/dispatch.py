@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from graphtrack.compat import out_arguments, profile_hook
 from graphtrack.compat.locks import new_lock
+from graphtrack.compat.modes import saved_tensor_hooks
 from graphtrack.errors import GraphtrackError, UncapturableError
 from graphtrack.liveness import Liveness, dataflow
 from graphtrack.liveness.text import printable
@@ -19,8 +20,9 @@ from graphtrack.memory import deferred
 from graphtrack.memory.collector import uncollected
 from graphtrack.observe import merge
 from graphtrack.observe.recorder import Recorder, next_id
-from graphtrack.replay import interrupts, signature
+from graphtrack.replay import budget, interrupts, signature
 from graphtrack.replay.buckets import Padding
+from graphtrack.replay.budget import UNWATCHED, Budget, Shortfall
 from graphtrack.replay.cache import Candidates, GraphCache
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.guards.conditions import MISS
@@ -42,7 +44,6 @@ from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.snapshot import Snapshot, Subject
 from graphtrack.replay.verification import Verifier
 
-_NEW_SIGNATURES = 32  # in a row, before new ones stop being observed
 _SELDOM = "Keep what it reads the same from call to call, or raise `max_graphs`."
 
 
@@ -67,6 +68,9 @@ class Cutter(Protocol):
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
         """For a call that no graph fits."""
+
+    def admitted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        """For one that was not diverted, and that the budget allows to be watched."""
 
     def refused(self, obstacle: Obstacle) -> Callable[..., Any] | None:
         """For a call that would run eagerly, with a warning."""
@@ -98,6 +102,7 @@ class Dispatcher:
         self.subject, self.options, self.lock, self.history = subject, options, turns.lock, history
         self._turns, self._real_calls, self._cutter, self._parts = turns, turns.real_calls, cutter, parts
         self.cache = GraphCache(subject, options.max_graphs)
+        self.budget = Budget(subject, options, history, self.cache)
         self.last = self.first_try = CachedGraph()  # the wrapper tries the latter itself, unless calls are verified
         self._verifier = Verifier(options, history, self.cache, turns.lock)
         self._verify = bool(self._verifier.every)
@@ -107,6 +112,8 @@ class Dispatcher:
         self._hints = Hints(subject, options.shared, cutter is not None and not options.strict)
         self._warmed: Recorder | None = None
         self._token = Lessee(turns.lock)
+        self._plain_call = _RealCall(lambda args, kwargs: subject.function(*args, **kwargs))
+        self._last_refused: Obstacle | None = None  # with no split to be had for it
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting():  # at exit this module's globals may be gone
@@ -116,6 +123,7 @@ class Dispatcher:
         self._hints, self._warmed = Hints(self.subject, self.options.shared, self._hints.can_split), None
         self._verifier.reset()
         self._padder.reset()
+        self.budget = Budget(self.subject, self.options, self.history, self.cache)
         self.cache.clear()
 
     def liveness(self) -> Liveness:
@@ -161,12 +169,13 @@ class Dispatcher:
 
     def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], insist: bool) -> Any:
         deferred.flush()
-        cutter, has_graphs = self._cutter, bool(self.cache.graphs())
+        cutter, has_graphs = self._cutter, self.cache.has_graphs
         if cutter is not None and not has_graphs and (instead := cutter.divert(args, kwargs)):
             return self._diverted(instead)
         padding = self._padder.padding(args, kwargs)
-        graphs, policy = candidates = self.cache.find(signature.signature(args, kwargs, padding))
-        for graph in itertools.chain(graphs, (graph for graph in graphs if graph.swap(args, kwargs) is True)):
+        graphs = (candidates := self.cache.find(signature.signature(args, kwargs, padding))).graphs
+        swapped = (graph for graph in graphs if graph.swap(args, kwargs) is True)
+        for graph in itertools.chain(graphs, swapped) if graphs else ():
             is_verified = self._verify and not insist
             if is_verified and (run := self._verifier.real_call(graph, candidates, self._hints, args, kwargs, padding)):
                 return _RealCall(run)
@@ -176,16 +185,18 @@ class Dispatcher:
         self.cache.held.note_miss()
         if cutter is not None and has_graphs and not insist and (instead := cutter.divert(args, kwargs)):
             return self._diverted(instead)
-        if self.cache.new_signatures:
-            self.history.variation.note_call(self.subject, args, kwargs)
-        if self.cache.new_signatures > _NEW_SIGNATURES:
-            cause = f"more than {_NEW_SIGNATURES} calls in a row had new shapes or modes"
-            remedy = "Pad them to a few sizes, with `buckets=`."
-            return self._eagerly(Obstacle(cause, remedy, is_general=self.subject.is_part))
-        if ended := [graph.ended for graph in graphs if graph.ended is not None]:
-            policy.cause, graphs[:] = ended[0], [graph for graph in graphs if graph.ended is None]
-        if not insist and policy.is_backing_off(args, kwargs) and policy.backoff is not None:
-            return self._eagerly(policy.backoff.obstacle, once="budget")
+        lost_its_pool = False  # which is no fault of the traffic's
+        if graphs and (ended := [graph for graph in graphs if graph.ended is not None]):
+            candidates.policy.cause, lost_its_pool = ended[0].ended or "", ended[0].only_lost_its_pool
+            graphs[:] = [graph for graph in graphs if graph not in ended]
+        if not insist:
+            if candidates.is_watched and (obstacle := candidates.policy.backs_off(args, kwargs)):
+                return self._eagerly(obstacle, once="budget")
+            if not lost_its_pool and (why := self.budget.judge(candidates, self.last, args, kwargs)):
+                return self._unwatched(why)
+            if cutter is not None and (instead := cutter.admitted(args, kwargs)):
+                return self._diverted(instead)
+        self.budget.spend(0 if lost_its_pool else budget.WALK)
         seen = padding.pad(args, kwargs) if padding else (args, kwargs)
         with interrupts.Held():
             if not profile_hook.gets_events():
@@ -195,7 +206,6 @@ class Dispatcher:
 
     def _miss(self, miss: _Miss, insist: bool, is_alone: bool) -> Any:
         policy = miss.candidates.policy
-        self.history.missed(policy, is_new=bool(self.cache.new_signatures))
         if miss.snapshot.obstacle is not None:
             return self._eagerly(miss.snapshot.obstacle)
         was_backing_off = policy.backoff is not None
@@ -228,6 +238,8 @@ class Dispatcher:
         policy = miss.candidates.policy
         if state.graph is not None and state.graph.ended:
             policy.cause = state.graph.ended
+        if state.graph is None or not state.graph.only_lost_its_pool:
+            self.budget.spend(budget.CAPTURE)
         try:
             padding = padded_warmup.covered(state.warmup, miss.padding)
             job = Job(self._hints, state.warmup, miss.snapshot, padding, self._token, self._wrap_backward)
@@ -270,6 +282,7 @@ class Dispatcher:
         return is_refused
 
     def _replayed(self, graph: CachedGraph, result: Any) -> Any:
+        self.last.used_at = graph.used_at = self.budget.calls
         self.last = graph
         if not self._verify:
             self.first_try = graph
@@ -280,7 +293,7 @@ class Dispatcher:
     # Real calls.
 
     def _eagerly(self, why: str | Obstacle, *, once: str | None = None) -> _RealCall:
-        if isinstance(why, Obstacle):
+        if isinstance(why, Obstacle) and why is not self._last_refused:
             if self._cutter is not None and (instead := self._cutter.refused(why)):
                 return self._diverted(instead)
             if self.options.strict:
@@ -289,11 +302,22 @@ class Dispatcher:
             if self.history.is_news(once or re.sub(r" \(.*", "", why.cause)):
                 self._dump()
                 why.warn(why.describe(f"`{self.subject.name}` runs eagerly"))
+            self._last_refused = None if saved_tensor_hooks() else why
         self.history.ran_eagerly(why)
-        return _RealCall(lambda args, kwargs: self.subject.function(*args, **kwargs))
+        return self._plain_call
+
+    def _unwatched(self, why: Shortfall) -> _RealCall:
+        if self.options.strict:
+            return self._eagerly(self.budget.obstacle(why))
+        if not self.subject.is_part:  # the whole function speaks for it
+            self.budget.warn(self.history)
+        self.history.ran_eagerly(UNWATCHED)
+        self.history.time_no_call_before_a_replay()
+        return self._plain_call
 
     def _diverted(self, instead: Callable[..., Any]) -> _RealCall:
         self._padder.note_split()
+        self.budget.can_pad = False
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with out_arguments.patched_for(self._hints.names.mentioned):  # a split call may count its ops with a mode
@@ -307,6 +331,7 @@ class Dispatcher:
     def _warming_up(self, miss: _Miss, state: WarmState | None, why: str, survey: Survey | None) -> _RealCall:
         """The call is padded only if `survey`, of an earlier one that was not, shows that to be safe."""
         self.history.ran_eagerly(why)
+        self.budget.spend(budget.WARM_UP)
         met, hints = miss.candidates.policy.last_fingerprint, self._hints
         padded = None
         if miss.padding is not None:
@@ -332,7 +357,8 @@ class Dispatcher:
                 if after.obstacle is None:
                     policy = miss.candidates.policy
                     policy.note_warmup(WarmState(warmup), met, before, after, hints, miss.padding, recorder.is_born)
-                self._warmed = recorder
+                self._warmed, self._last_refused = recorder, None
+                self.budget.can_pad = not (self.subject.is_part or warmup.obstacles)
                 if self._cutter is not None:
                     self._cutter.warmed_up(warmup)
         return result

@@ -1,7 +1,6 @@
 """`explain()`: whether it helped, then the problems, worst first, and then the graphs."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,12 +9,12 @@ from graphtrack.replay.cache import EVICTED, RESET
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.dispatch import Dispatcher
 from graphtrack.replay.graph_listing import list_graphs
-from graphtrack.replay.history import WARM_UP, History
+from graphtrack.replay.history import History
 from graphtrack.replay.plan import wording
 from graphtrack.replay.runtime.pool import ReplayPool, held_nbytes
 from graphtrack.replay.split.splitter import Splitter
 
-_FEW = 3  # entries of a list that are shown; also the shapes that may come only once with nothing amiss
+_FEW = 3  # entries of a list that are shown
 _PARTS = 10  # lines
 
 
@@ -48,7 +47,7 @@ class Explanation:
 
     def details(self, *, full: bool) -> list[str]:
         history, last = self.history, self.dispatcher.last.plan
-        eager = history.eager - Counter({WARM_UP: self._wasted_warmups()})
+        eager = [f"{calls:,} {why}" for why, calls in history.eager.most_common()]
         captures = list(history.events.captures)
         if not full and captures[_FEW:]:
             captures = [f"... {len(captures) - _FEW:,} earlier", *captures[-_FEW:]]
@@ -58,7 +57,7 @@ class Explanation:
             *_section("The last replay's plan:", wording.describe(last) if last else ()),
             *_section(f"Parts, in {plural(history.stats.split_calls, 'split call')}:", parts, None if full else _PARTS),
             *_section("Captures:", captures),
-            *_section("Eager calls:", [f"{n:,} {why}" for why, n in eager.most_common()], None if full else 2 * _FEW),
+            *_section("Eager calls:", eager, None if full else 2 * _FEW),
         ]
 
     def _ops(self) -> str:
@@ -97,10 +96,6 @@ class Explanation:
             yield f"{lead}, {_duration(warmup)} a warm-up, which is far slower than an eager call"
             yield "  To time eager calls, make a few under `graphtrack.disabled()`."
 
-    def _wasted_warmups(self) -> int:
-        wasted = min(self.history.met_once, self.history.eager[WARM_UP])
-        return wasted if wasted > _FEW else 0
-
     def _problems(self) -> list[str]:
         """Each is weighed in the calls that it cost."""
         history, variation = self.history, self.history.variation
@@ -108,9 +103,8 @@ class Explanation:
             (calls, f"{plural(calls, 'call')} ran eagerly: {why}") for why, calls in history.refused.items()
         ]
         found += [(history.stats.calls, message) for message in history.warnings]
-        if wasted := self._wasted_warmups():
-            cause = ": ".join(filter(None, ("had shapes or modes that did not come back", variation.describe())))
-            found.append((wasted, printable(f"{wasted:,} warm-ups {cause}.") + f"\n{printable(variation.remedy())}"))
+        for calls, obstacle in self.dispatcher.budget.problems():
+            found.append((calls, obstacle.at(None).describe(f"{plural(calls, 'call')} ran eagerly")))
         for cause, drops in history.events.drops.items():
             remedy = ""
             if cause.startswith(EVICTED):

@@ -52,10 +52,9 @@ class History:
         self.refused: collections.Counter[str] = collections.Counter()  # calls, by their obstacle in words
         self.warnings: list[str] = []  # about calls that are graphed all the same
         self.variation = Variation()
-        self.met_once = 0  # signatures
         self.first_state: Fingerprint = {}  # that of the first graph, with which the others' are compared
-        self._met_once: set[int] = set()
         self._eager_calls = self._split_calls = 0
+        self._described: tuple[Obstacle | None, str] = None, ""  # the last, which is likely to be the next
         self._reported: set[str] = set()
         self._thread = threading.local()
 
@@ -68,24 +67,20 @@ class History:
     def phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         return self.events.timings.phase(phase, self.name, is_whole_call=self.is_whole and phase == "warm-up")
 
-    def missed(self, signature: object, *, is_new: bool) -> None:
-        """No graph fits a call. `signature` is an object that stands for the call's."""
-        if is_new:
-            self.met_once += 1
-            self._met_once.add(id(signature))
-        elif id(signature) in self._met_once:
-            self.met_once -= 1
-            self._met_once.remove(id(signature))
-
     def ran_eagerly(self, why: str | Obstacle) -> None:
         self._eager_calls += 1
         if isinstance(why, str):
             count(self.eager, text := printable(why), "for other reasons")
         else:
-            count(self.refused, text := why.describe("").removeprefix(": "), "other causes.")
+            if (described := self._described)[0] is not why:
+                self._described = described = why, why.describe("").removeprefix(": ")
+            count(self.refused, text := described[1], "other causes.")
         self.events.log_drops()
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("`%s` ran eagerly: %s", printable(self.name), text)
+
+    def time_no_call_before_a_replay(self) -> None:
+        self.next_timed = max(self.next_timed, self.replays + 1)
 
     def replayed(self) -> None:
         self.replays += 1

@@ -26,6 +26,8 @@ _FREE_WASTE = 3  # captures that may go unused before more evidence is asked for
 _ATTEMPTS = 3  # captures that may fail in a row, if each teaches something
 _CHANGES = 4  # of one slot, with no graph paying off in between
 _PAID_OFF = 256  # replays
+_STAGED_NBYTES = 4 << 30  # that may be copied in to save one capture
+_FEWEST_REPLAYS = 16  # that such a copy is reckoned with, since it also takes memory
 _PART_CHANGES = 2  # in a part, where giving up costs only the statements that read the slot
 
 
@@ -75,6 +77,7 @@ class RecapturePolicy:
     backoff: Backoff | None = None
     _credited: CachedGraph | None = None
     _floats: set[str] = field(default_factory=set)  # paths
+    _rebound: dict[str, int] = field(default_factory=dict)  # the bytes of tensors that were replaced for good, by path
 
     @property
     def patience(self) -> int:
@@ -83,15 +86,13 @@ class RecapturePolicy:
         wasted = sum(graph.replays < enough and not graph.only_lost_its_pool for graph in self.recent)
         return 1 if wasted <= _FREE_WASTE else 4 << (wasted - _FREE_WASTE)
 
-    def is_backing_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self.backoff is None:
-            return False
-        value = self.backoff.read(args, kwargs)
-        if value is MISS:
+    def backs_off(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Obstacle | None:
+        """If the slot that keeps changing has a value that has not come back often enough."""
+        if self.backoff is None or (value := self.backoff.read(args, kwargs)) is MISS:
             self.backoff = None
-            return False
+            return None
         remember(self.backoff.seen, value, count := self.backoff.seen.get(value, 0) + 1)
-        return count <= self.patience
+        return self.backoff.obstacle if count <= self.patience else None
 
     def visit(self, snapshot: Snapshot, hints: Hints, padding: Padding | None) -> WarmState | None:
         """Note a call that no graph fits. Returns its state, if that has been met before."""
@@ -99,6 +100,9 @@ class RecapturePolicy:
             self._credited = self.recent[-1]
             # A float that has a new value every few calls is no reason to capture, if the call can be split instead.
             kept = self._floats if hints.can_split and self._credited.replays < _PAID_OFF else set()
+            # Nor is a tensor that is rebound every few calls, if copying it in costs less.
+            budget_nbytes = _STAGED_NBYTES // max(self._credited.replays, _FEWEST_REPLAYS)
+            kept = kept | self._rebound.keys() if sum(self._rebound.values()) <= budget_nbytes else kept
             self.changes = collections.Counter({path: self.changes[path] for path in kept})
             self.backoff = None
         old, digests = self.last_fingerprint, fingerprint.fingerprint_of(snapshot, hints, padding)
@@ -169,6 +173,8 @@ class RecapturePolicy:
         can_loosen = path not in hints.loose and path not in hints.pinned and slot.argument not in hints.shared
         if old[:2] == new[:2] and can_loosen:
             hints.renewed.add(path)
+            if slot.kind is Kind.TENSOR and not hints.is_cache(slot) and not self._may_return(slot):
+                self._rebound[path] = slot.value.nbytes
             if isinstance(slot.value, torch.nn.Parameter | torch.nn.Module):
                 return self.changes[path] >= _CHANGES  # a few adapters in turn are better served by a graph each
             is_cheap = slot.kind is Kind.TENSOR and slot.argument and path not in hints.written
@@ -182,6 +188,10 @@ class RecapturePolicy:
             )
             self.backoff.seen[self.backoff.read(snapshot.args.value, snapshot.kwargs.value)] = 1
         return False
+
+    def _may_return(self, slot: Slot) -> bool:
+        """Weights that were swapped out, and whose graph lives on."""
+        return isinstance(slot.value, torch.nn.Parameter) and bool(self.recent) and self.recent[-1].ended is None
 
     def _obstacle(self, slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest) -> Obstacle:
         change = fingerprint.describe_change(slot.path, old, new)

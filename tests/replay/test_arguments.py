@@ -215,7 +215,7 @@ def test_caches_of_two_sizes_in_turn_stop_costing_captures(bench):
             seen += [step(bench.vector(request + i), cache) for i in CALLS]
         return seen
 
-    assert bench.same(program).stats.captures == 3
+    assert bench.same(program).stats.captures == 5  # two are of a cache's first call, which allocates it
 
 
 def test_a_dead_cache_is_let_go_once_calls_have_no_use_for_it(bench):

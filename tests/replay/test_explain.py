@@ -77,7 +77,7 @@ def test_few_replays_are_timed(monkeypatch):
 
 
 def test_many_shapes_fit_a_screen_and_their_evictions_come_first():
-    step = graphtrack.capture(lambda x: x + 1, max_graphs=12)
+    step = graphtrack.capture(lambda x: x + 1, max_graphs=12, strict=True)
     for rows in range(20, 0, -1):
         for _ in range(4):
             step(torch.ones(rows, 3))
@@ -105,13 +105,13 @@ def test_graphs_of_one_shape_show_the_value_the_object_or_the_mode_in_which_they
     assert labels([(nets[0], 0, False), (bench.net(), 0, False)]) == ["held.net #1", "held.net #2"]
 
 
-def test_shapes_that_never_come_back_are_a_problem_and_not_warm_ups():
+def test_shapes_that_never_come_back_are_a_problem():
     step = graphtrack.capture(lambda ids, scale: ids * scale)
     for length in range(3, 11):
         step(torch.ones(2, length), torch.ones(()))
     text = step.explain()
     assert "dimension 1 of `ids` goes from 3 to 10" in section(text, "Problems")
-    assert "to warm up" not in text
+    assert "4 to warm up" in text
 
 
 def test_the_problem_that_cost_the_most_calls_comes_first(bench):

@@ -14,6 +14,7 @@ from torch.nn import Module
 from graphtrack.compat.modes import saved_tensor_hooks
 from graphtrack.observe.bytecode import decode
 from graphtrack.replay import signature
+from graphtrack.replay.budget import Budget
 from graphtrack.replay.dispatch import Cutter, Dispatcher
 from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.recapture_policy import IN_A_TENSOR
@@ -23,7 +24,7 @@ from graphtrack.replay.state.snapshot import Subject
 
 MIN_OPS = 4  # a graph costs up to three device calls
 _CHANGES = 3  # values of one variable in a row, with no replay in between
-_REMEMBERED = 256
+_OPS_PER_MISS = 8  # that take the host as long as a part that finds no graph
 _READS = {"LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST"}
 
 
@@ -34,6 +35,13 @@ class CallTally:
     graphed_ops = 0
     captured = False
     learned = False  # a part did something other than it will from now on
+    unwatched = 0  # calls of parts that ran eagerly for want of a budget
+    budget: Budget | None = None  # of the last of those
+
+    @property
+    def is_a_loss(self) -> bool:
+        """Whether looking for graphs has cost more than those that were found have saved."""
+        return self.graphed_ops < _OPS_PER_MISS * self.unwatched
 
 
 class _Current(threading.local):
@@ -112,6 +120,9 @@ class Part:
         elif instance.cutter.is_final:
             instance.wrapper = None
             self.context.idle_parts += 1
+        elif dispatcher.budget.shortfall is not None:
+            (tally := self._current.tally).unwatched += 1
+            tally.budget = dispatcher.budget
         return result
 
     def _add_instance(self, args: tuple[Any, ...]) -> "Instance":
@@ -175,7 +186,7 @@ class PartCutter:
         self._part, self._subject, self._context = weakref.ref(part), part.subject, part.context
         self._strict = part.context.strict and not part.subject.inlined  # a segment falls back on the strict parts
         self._first_calls: dict[CodeType, Stack] = {}
-        self._layouts: set[Hashable] = set()
+        self._has_missed = False
         self._values: defaultdict[str, set[Hashable]] = defaultdict(set)
         self._shape: Hashable = None
 
@@ -185,12 +196,11 @@ class PartCutter:
             return None
         named = [*((self._subject.parameter(at), value) for at, value in enumerate(args)), *kwargs.items()]
         self._count_changes(named)
-        layout = tuple([signature.layout_key(value) for _, value in named])
-        is_new = bool(self._layouts) and layout not in self._layouts
-        if len(self._layouts) > _REMEMBERED:
-            self._layouts.pop()
-        self._layouts.add(layout)
-        return self._subject.function if self.is_final or is_new else None  # a shape is not watched until it recurs
+        self._has_missed = True
+        return self._subject.function if self.is_final else None
+
+    def admitted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pass
 
     def _count_changes(self, named: Iterable[tuple[str, Any]]) -> None:
         shape, self._shape, earlier = self._shape, self._context.current.tally.shape, self._context.numbers
@@ -200,7 +210,7 @@ class PartCutter:
         for name, value in named:
             if shape != self._shape and not isinstance(value, float):  # another batch size explains all but those
                 self._values[name].clear()
-            if not self._layouts and repr(value if type(value) in (int, float) else None) in earlier.get(name, ()):
+            if not self._has_missed and repr(value if type(value) in (int, float) else None) in earlier.get(name, ()):
                 self._values[name] |= earlier[name]
             self._values[name].add(repr(value) if is_value(value) else signature.layout_key(value))
         for name in [name for name, values in self._values.items() if len(values) >= _CHANGES and not self.is_final]:

@@ -29,6 +29,8 @@ from graphtrack.replay.state.snapshot import Subject
 _MOST_CALLS_TO_SETTLE = 32
 _MOST_ODD_CALLS = 4
 _MOST_FLAGS = 16
+_MOST_LOSSES = 8  # split calls in a row, after which only shapes that recur are split
+_PROBE_EVERY = 17  # of the others; a prime, so as not to keep in step with a cycle
 
 
 class _EagerOps(dispatcher.Mode):
@@ -62,6 +64,7 @@ class Splitter:
         self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
         self._calls, self._odd_calls, self._is_settled, self._counted_cuts = 0, 0, False, -1
         self._settled_in = -1, -1, -1
+        self._losses = self._unsplit = 0
         self._obstacles = Obstacles()
         self._recurring: Obstacle | None = None  # met by the last two warm-ups
         self._last_flags: Hashable = None
@@ -79,7 +82,7 @@ class Splitter:
 
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
         flags = self._flags(args, kwargs)
-        is_split = self._causes and (flags in self._causes or len(self._causes) > _MOST_FLAGS)
+        is_split = self._is_split(flags)
         if not self._causes:
             self._note_numbers(args, kwargs)
         if not is_split and (obstacle := self._recurring) is not None:  # though no state has come twice yet
@@ -89,7 +92,16 @@ class Splitter:
             path, self._grown = self._grown[-1], []
             return self.refused(Obstacle(f"`{path}` has a new shape after each call", "Use a static cache.", path=path))
         self._last_flags = flags
+        if is_split and self._losses >= _MOST_LOSSES:  # its parts may begin to repeat though its arguments do not
+            self._unsplit += 1
+            is_split = not self._unsplit % _PROBE_EVERY
         return self._run if is_split and not saved_tensor_hooks() else None
+
+    def admitted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+        return self._run if self._is_split(self._flags(args, kwargs)) and not saved_tensor_hooks() else None
+
+    def _is_split(self, flags: Hashable) -> bool:
+        return flags in self._causes or len(self._causes) > _MOST_FLAGS
 
     def _note_numbers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A part need not find out again that one keeps changing. One that comes back starts its count anew."""
@@ -149,15 +161,20 @@ class Splitter:
             was_settled, self._is_settled = self._is_settled, not tally.learned and cuts == context.cuts
             if (self._is_settled and not was_settled) or not self._calls % _MOST_CALLS_TO_SETTLE:
                 self._settle()
+            self._losses = self._losses + 1 if tally.is_a_loss else 0
             if tally.graphed_ops:
                 self._history.replayed_in_parts(captured=tally.captured)
             else:
                 self._history.ran_eagerly("in parts, none of which had a graph")
+            if tally.budget is not None and self._losses >= _MOST_LOSSES:
+                tally.budget.warn(self._history)
 
     def _run_counting(self, tally: CallTally, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cuts, is_overdue = self._context.cuts, not self._is_settled
         with _EagerOps() as counter:
             result = call_split(self._root(self._subject.function), args, kwargs)
+        if tally.is_a_loss:  # the budget says why
+            return result
         eager = counter.by_device[True] or counter.by_device[False]
         if not tally.graphed_ops and (self._history.replays or eager.total() < MIN_OPS):
             self._odd_calls += 1  # an early return, or a new shape, says little about the others

@@ -1,0 +1,164 @@
+"""Replays pay for watching and capturing. A call that they do not pay for runs as plain eager.
+
+All of it is counted in calls and none by a clock, so ranks that make the same calls decide alike.
+"""
+
+import enum
+from collections import Counter
+from typing import Any
+
+from graphtrack.replay.cache import NEW_SIGNATURE, Candidates, GraphCache
+from graphtrack.replay.cached_graph import CachedGraph
+from graphtrack.replay.history import History
+from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.options import Options
+from graphtrack.replay.state.snapshot import Subject
+from graphtrack.replay.traffic import MANY_MISSES, RecentMisses, Traffic
+
+UNWATCHED = "while no graph was likely to pay"
+# Host time, in eager calls. A replay earns one, and a warm-up or a capture comes on top of a walk.
+WALK, WARM_UP, CAPTURE = 5, 15, 35
+_EAGER_CALLS_TO_EARN_ONE = 16
+_GRAPHS_ON_CREDIT, _GRAPHS_ON_CREDIT_IF_SCATTERED = 12, 4
+_SCATTERED = 16  # signatures among the recent misses
+_PATIENCE = 8  # misses that a signature waits, once the credit is used up
+_GUESSES = 4  # signatures that may be warmed up on first sight and not recur
+_MISSES_TO_GUESS_AGAIN = 2048
+_FREE_EVICTIONS = 4
+_LONG_DROUGHT = 256  # misses in a row with no replay between them
+_MOST_NEW_IF_STRICT = 32  # signatures in a row
+_WORTH_A_WARNING = 20  # signatures that have not recurred, or calls that ran eagerly for another reason
+_FEW = 3
+_SHAPES_NOTED = 64  # of so many new signatures, and from then on of one in so many
+
+
+class Shortfall(enum.StrEnum):
+    """Why a call is not watched."""
+
+    NEW = "its shapes or modes seldom come back"
+    UNPAID = "its replays have not paid for its captures"
+    FULL = "more shapes or states take turns than it keeps graphs"
+
+
+class Budget:
+    """Of one dispatcher."""
+
+    def __init__(self, subject: Subject, options: Options, history: History, cache: GraphCache) -> None:
+        self._subject, self._options, self._history, self._cache = subject, options, history, cache
+        self.can_pad = not subject.is_part
+        self.shortfall: Shortfall | None = None  # at the last miss
+        self._lost = Counter[Shortfall]()  # calls; for `NEW`, all those of signatures that have not recurred yet
+        self._warmups = max(options.warmup, 1)
+        self._price = self._warmups * (WALK + WARM_UP) + WALK + CAPTURE  # of one graph
+        self._buckets = len(options.buckets.sizes) if options.buckets else 0  # the user has asked for those graphs
+        self._guesses = 1 if subject.is_part else _GUESSES + self._buckets
+        self._debt, self._replays = 0.0, history.replays
+        self._recent, self._misses, self._drought = RecentMisses(), 0, 0
+        self._signatures = self._waiting = 0  # all that have missed, and those that have not recurred yet
+        self._cause = ""  # of the capture that was last put off
+
+    @property
+    def calls(self) -> int:
+        return self._misses + self._history.replays
+
+    def spend(self, cost: int) -> None:
+        self._debt += cost
+
+    def judge(
+        self, candidates: Candidates, last: CachedGraph, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Shortfall | None:
+        """Note a call that no graph fits. Returns why not to watch it. `last` is the graph that was replayed last."""
+        traffic, earned, self._replays = (
+            candidates.traffic,
+            self._history.replays - self._replays,
+            self._history.replays,
+        )
+        self._misses += 1
+        self._debt = max(self._debt - earned - 1 / _EAGER_CALLS_TO_EARN_ONE, 0)
+        self._recent.note(traffic, self.calls)
+        self._drought = 0 if earned else self._drought + 1
+        if earned:
+            last.used_at = self.calls
+        if not self._misses % _MISSES_TO_GUESS_AGAIN:  # a growing cache, to split the call around, shows only so
+            self._guesses = max(self._guesses, _GUESSES)
+        if traffic.misses == 1:
+            self._signatures += 1
+            self._waiting += 1
+            if self._signatures <= _SHAPES_NOTED or not self._signatures % _SHAPES_NOTED:
+                self._history.variation.note_call(self._subject, args, kwargs)
+        self.shortfall = self._shortfall(candidates, traffic)
+        if not traffic.has_recurred:
+            self._lost[Shortfall.NEW] += 1
+        if self.shortfall not in (None, Shortfall.NEW):
+            self._lost[self.shortfall] += 1
+            self._cause = candidates.policy.cause if candidates.is_watched else ""
+        return self.shortfall
+
+    def _shortfall(self, candidates: Candidates, traffic: Traffic) -> Shortfall | None:
+        if traffic.misses > 1 and not traffic.has_recurred and (self._options.strict or self._recent.recurs(traffic)):
+            self._waiting -= 1
+            self._guesses += traffic.is_guess
+            self._lost[Shortfall.NEW] -= traffic.misses - 1
+            traffic.has_recurred = True
+        if self._options.strict:
+            return Shortfall.NEW if self._recent.new_in_a_row > _MOST_NEW_IF_STRICT else None
+        if not traffic.has_recurred and (traffic.misses > 1 or not self._guesses):
+            return Shortfall.NEW
+        if not self._has_room(candidates):
+            return Shortfall.FULL
+        if not traffic.passes:
+            if not self._can_pay(traffic):
+                return Shortfall.UNPAID
+            traffic.passes, traffic.waited = self._warmups + 3, 0
+        traffic.passes -= 1
+        if not traffic.has_recurred:
+            self._guesses -= 1
+            traffic.is_guess = True
+        return None
+
+    def _can_pay(self, traffic: Traffic) -> bool:
+        """Past its credit, each two more graphs double the wait. So what repeats for long enough is always graphed."""
+        is_scattered = self._recent.signatures > _SCATTERED
+        credit = (_GRAPHS_ON_CREDIT_IF_SCATTERED if is_scattered else _GRAPHS_ON_CREDIT) + 2 * self._buckets
+        over = self._debt / self._price - credit
+        return over < 0 or traffic.waited >= _PATIENCE << int(over / 2)
+
+    def _has_room(self, candidates: Candidates) -> bool:
+        """If graphs are dropped as they come, shapes that take turns each lose theirs just before they need it."""
+        if self._cache.evictions < _FREE_EVICTIONS or (oldest := self._cache.next_to_drop()) is None:
+            return True
+        if self.calls - oldest.used_at >= self._price * self._options.max_graphs:  # that pays for replacing them all
+            return True
+        if candidates.graphs:  # its misses may be of many states
+            return min(self._drought, self._recent.streak) >= _LONG_DROUGHT
+        latest = candidates.traffic.latest
+        return len(latest) == MANY_MISSES and latest[0] > oldest.used_at
+
+    # In words.
+
+    def warn(self, whole: History) -> None:
+        """Of the last miss, once. Not of a few shapes that wait their turn, nor of what could not be graphed anyway."""
+        if (why := self.shortfall) is None or (whole.refused and not whole.captures):
+            return
+        is_lasting = (self._waiting if why is Shortfall.NEW else self._lost[why]) >= _WORTH_A_WARNING
+        if is_lasting and whole.is_news("budget"):
+            obstacle = self.obstacle(why)
+            obstacle.warn(obstacle.describe(f"`{whole.name}` runs eagerly"))
+
+    def problems(self) -> list[tuple[int, Obstacle]]:
+        """With the calls that each has cost. A few shapes may come only once with nothing amiss."""
+        lost = ((why, calls) for why, calls in self._lost.items() if why is not Shortfall.NEW or self._waiting > _FEW)
+        return [(calls, self.obstacle(why)) for why, calls in lost]
+
+    def obstacle(self, why: Shortfall) -> Obstacle:
+        variation = self._history.variation
+        sizes, remedy = variation.describe(), variation.remedy()
+        if sizes and not self.can_pad:
+            remedy = "Pad to a few sizes before the call."
+        if why is not Shortfall.NEW and self._cause and not (sizes and self._cause.startswith(NEW_SIGNATURE)):
+            sizes, remedy = self._cause, "Keep that the same from call to call."
+        if why is Shortfall.FULL:
+            remedy += f" Or raise `max_graphs`, which is {self._options.max_graphs}."
+        elif why is Shortfall.UNPAID:
+            remedy += " With `strict=True` it captures whatever that costs."
+        return Obstacle(why + f" ({sizes})" * bool(sizes), remedy, is_general=True)
