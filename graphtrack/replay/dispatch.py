@@ -207,6 +207,8 @@ class Dispatcher:
     def _miss(self, miss: _Miss, insist: bool, is_alone: bool) -> Any:
         policy = miss.candidates.policy
         if miss.snapshot.obstacle is not None:
+            if miss.snapshot.oversized is not None:
+                self.cache.add(miss.candidates, refusal(miss.snapshot, miss.snapshot.obstacle))
             return self._eagerly(miss.snapshot.obstacle)
         was_backing_off = policy.backoff is not None
         state = policy.visit(miss.snapshot, self._hints, miss.padding)

@@ -1,5 +1,6 @@
 """Record, analyse, plan, generate: from a call to a cached graph."""
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -7,9 +8,10 @@ import torch
 from graphtrack.compat import distributed
 from graphtrack.memory import deferred
 from graphtrack.memory.collector import uncollected
+from graphtrack.observe.source import Lookup
 from graphtrack.replay.cached_graph import CachedGraph, never
 from graphtrack.replay.guards import exact
-from graphtrack.replay.guards.conditions import guarded
+from graphtrack.replay.guards.conditions import Guard, guarded
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.plan.derive import derive
 from graphtrack.replay.plan.generate import generate
@@ -18,6 +20,7 @@ from graphtrack.replay.record.trace import Job, Trace, holds_a_buffer, survivors
 from graphtrack.replay.runtime.locking import CAPTURE_LOCK, device_lock, holding
 from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.snapshot import Snapshot
+from graphtrack.replay.state.walk import MAX_SLOTS
 
 # If tensors of a capture got out of sight: what to do once its graph has run, for the only time.
 Rescue = Callable[[], Obstacle] | None
@@ -72,6 +75,10 @@ def _audit(trace: Trace) -> Rescue:
 
 def refusal(snapshot: Snapshot, obstacle: Obstacle) -> CachedGraph:
     """An entry that picks out the calls which would meet the same obstacle."""
+    if (slot := snapshot.oversized) is not None:  # the others' guards would cost more than the call
+        length = Lookup(len, (Lookups(snapshot)[slot],))
+        guards = [Guard("holds", (operator.ge, length, min(len(slot.value), MAX_SLOTS)))]
+        return CachedGraph(guarded("refuse", guards, None), obstacle=obstacle)
     with uncollected():
         run = guarded("refuse", exact.slot_guards(snapshot, Lookups(snapshot), exact.SlotUses(), set()), None)
     return CachedGraph(run, exact.known_objects(snapshot), obstacle=obstacle)

@@ -168,6 +168,8 @@ class RecapturePolicy:
         """Count a change of one slot. Returns whether the slot should be staged, or known by content, from now on."""
         path = slot.path
         self.changes[path] += 1
+        if _has_grown(old, new) and not slot.argument and path not in self.counters:
+            hints.names.lazy.note_growth(path)
         self._floats |= {path} if isinstance(slot.value, float) else set()
         old = self.last_tensors.get(path, old) if new.kind is Kind.TENSOR else old
         can_loosen = path not in hints.loose and path not in hints.pinned and slot.argument not in hints.shared
@@ -206,6 +208,11 @@ class RecapturePolicy:
         elif new.kind is Kind.TENSOR:
             remedy = "Keep its shape and address fixed (a static cache), and its values on the device."
         return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy, path=slot.path)
+
+
+def _has_grown(old: fingerprint.Digest, new: fingerprint.Digest) -> bool:
+    lengths: Any = old.content, new.content
+    return old.kind is new.kind and new.kind in (Kind.SEQUENCE, Kind.DICT, Kind.SET) and lengths[0] < lengths[1]
 
 
 def _key(digests: Fingerprint) -> int:

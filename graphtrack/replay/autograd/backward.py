@@ -43,6 +43,10 @@ class BackwardSubject(Subject):
     recycling: Recycling | None = None  # if it may reuse its forward's pool
     on_collectives: Callable[[set[str]], None] | None = None  # tells its forward of their groups
 
+    @property
+    def can_restart(self) -> bool:
+        return False  # it uses up what its forward saved
+
 
 @dataclass(frozen=True, slots=True)
 class Subgraph:

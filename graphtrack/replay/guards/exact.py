@@ -18,9 +18,9 @@ from graphtrack.replay.state.lookups import ARGS, KWARGS, Lookups, address_of
 from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, is_value, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
-_CONTAINERS = (Kind.DICT, Kind.SEQUENCE, Kind.OBJECT)
+_CONTAINERS = (Kind.DICT, Kind.SEQUENCE, Kind.OBJECT, Kind.LAZY)
 _LEAVES = (Kind.VALUE, Kind.IDENTITY, Kind.UNREAD)
-_UNWATCHED_KINDS = (Kind.SAME, Kind.ARRAY, Kind.SET)
+_UNWATCHED_KINDS = (Kind.SAME, Kind.ARRAY, Kind.SET, Kind.LAZY)
 _UNWATCHED_TYPES: tuple[type, ...] = (collections.deque, threading.local, torch.Tensor, *weakref.ProxyTypes)
 _WORTH_A_FAST_CHECK = 16  # tensors
 
@@ -90,7 +90,7 @@ def _sort_out(slot: Slot, stage: int, uses: SlotUses, stages: dict[Slot, int], i
         can_watch = id(value) in uses.by_pointer and id(value) not in uses.by_value and object_layout.can_watch(value)
     else:
         can_watch = kind not in _UNWATCHED_KINDS or (type(value) is set and not value and kind is Kind.SET)
-        can_watch = can_watch and slot.step not in ("read", "view")
+        can_watch = can_watch and slot.step not in ("read", "view") and not slot.append_only
         can_watch = can_watch and (type(value) in PLAIN_DICTS or not issubclass(type(value), _UNWATCHED_TYPES))
     if not can_watch:
         inline += slot.subtree()
@@ -190,4 +190,5 @@ _GUARDS: dict[Kind, Callable[[Slot, Lookups], Guard]] = {
         _typed("type", s, find) if s.append_only else _typed("length", s, find, len(s.value))
     ),
     Kind.OBJECT: lambda slot, find: _typed("type", slot, find),
+    Kind.LAZY: lambda slot, find: _typed("type", slot, find),
 }

@@ -39,7 +39,7 @@ def fingerprint_of(snapshot: Snapshot, hints: Hints, padding: Padding | None) ->
     digests, padded = {}, snapshot.padded(padding)
     for slot in snapshot.slots:
         value, kind = slot.value, slot.kind
-        if slot.write_only or slot.append_only or slot.parent is None:
+        if slot.write_only or slot.append_only or slot.parent is None or kind is Kind.LAZY:
             continue
         if kind is Kind.DICT:
             if slot.keys is None:

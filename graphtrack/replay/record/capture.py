@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from graphtrack.compat import graphs, modes
 from graphtrack.compat.accumulators import accumulating_on_this_stream
@@ -26,6 +27,7 @@ from graphtrack.replay.record.capture_observer import CaptureObserver, CudaCaptu
 from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.literals import watching_lists
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.proxies import Proxies, Restart
 from graphtrack.replay.record.results import Results
 from graphtrack.replay.record.row_sample import Sample, number_of
 from graphtrack.replay.record.same_work import Askers
@@ -41,9 +43,22 @@ from graphtrack.replay.runtime.transfers import Uploads
 from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot
 
+_RESTARTS = 32
+
 
 def record(job: Job) -> Trace:
     """Run the function once with its ops recorded, not performed, and undo what its Python did. Raises `Obstacle`."""
+    for _ in range(_RESTARTS):
+        with contextlib.suppress(Restart):
+            return _record(job)
+        snapshot = job.hints.snapshot(job.snapshot.args.value, job.snapshot.kwargs.value)
+        if snapshot.obstacle is not None:
+            raise snapshot.obstacle
+        job = replace(job, snapshot=snapshot)
+    return _record(job)
+
+
+def _record(job: Job) -> Trace:
     preparation.prepare(job)
     with uncollected():
         capturer = _Capturer(job)
@@ -94,6 +109,7 @@ class _Capturer:
             self.observer.list_ops()
         self.askers = Askers(on_host=self.cuda is None)
         self.journal, self.saved = Journal(snapshot), weakref.WeakSet[Saved]()
+        self.proxies = Proxies(self.journal, hints.names.lazy)
         self.result: Any = None
         self.assignments: list[Assignment] = []
         self.bumped: list[Slot] = []
@@ -112,7 +128,7 @@ class _Capturer:
         lists = watching_lists(set() if hints.names.traced else hints.names.own, observer.bake)
         raised = None
         try:
-            args, kwargs = self.journal.begin(self.stand_ins.by_slot)
+            args, kwargs = self.journal.begin(self.stand_ins.by_slot | self.proxies.by_slot)
             self._is_journaled, self._cpu_ticks = True, locking.cpu_ticks()
             with (
                 self.recycling.lending(self.pool, self.recorder) if self.recycling else contextlib.nullcontext(),
@@ -132,15 +148,18 @@ class _Capturer:
             raised = error.bare()
         except Exception as error:
             raised = rules.failed(error)
+            self.proxies.note_error(error)
         finally:
             with self._undoing:
                 self._is_journaled, self._cpu_ticks = False, None
+                appended = self.proxies.close()
                 observer.host.undo()
                 resized = self.resizes.undo()
                 self.assignments, self.bumped, unrepeatable = self.journal.end(hints.names)
+                self.assignments += appended
             observer.teach(hints, self.job.warmup.device)
         swallowed = observer.obstacle or self.stand_ins.obstacle or observer.profile.obstacle
-        if (obstacle := swallowed or raised or resized or unrepeatable) is not None:
+        if (obstacle := self.proxies.restart or swallowed or raised or resized or unrepeatable) is not None:
             raise obstacle.bare()
         hindsight.check_call(self.job, observer, self.stand_ins, self.askers, stores=bool(self.assignments))
         hindsight.check_new_data(self.job, self.recorder, self.stand_ins, self.assignments)
@@ -210,7 +229,7 @@ class _Capturer:
             self.recorder,
         )
         if hints.names.size != snapshot.names_size:  # code that ran only in the capture may lead to more slots
-            snapshot.extend(hints.snapshot(snapshot.args.value, snapshot.kwargs.value))
+            self.proxies.extend(snapshot, hints.snapshot(snapshot.args.value, snapshot.kwargs.value))
         if snapshot.obstacle is not None:
             raise snapshot.obstacle
         for slot in snapshot.of_kind(Kind.TENSOR):  # kernels may use these with no op to show it
@@ -242,8 +261,9 @@ class _Capturer:
         self.release()
         # A full collection takes a tenth of a second. Most cycles are young, and a history may keep what it likes.
         for generation in (1,) if self.saved else (1, 2):
-            if survivors(recorder) or (history is None and holds_a_buffer(recorder)):
+            if survivors(recorder) or (history is None and holds_a_buffer(recorder)) or self.proxies.kept():
                 gc.collect(generation)
+        self.proxies.check_released()
         return trace
 
     def _cuts(self) -> Cuts:
@@ -263,6 +283,7 @@ class _Capturer:
         self.result, self.assignments = None, []
         self.journal.replacements.clear()
         self.stand_ins.by_slot.clear()
+        self.proxies.release()
         for saved in self.saved:
             if saved.window is not None and self.recorder.find(saved.window.storage) is not None:
                 saved.point_at(None)

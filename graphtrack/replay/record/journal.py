@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import torch
@@ -76,6 +77,10 @@ def _differs(old: Any, new: Any) -> bool:
     return old is not new and not (is_value(old) and same_value(old, new))
 
 
+def _is_unchanged(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+    return len(before) == len(now) and all(map(is_, [*before, *before.values()], [*now, *now.values()]))
+
+
 def _could_store(slot: Slot, key: Any, names: Names, is_likely: bool) -> bool:
     """Whether the call's code could have changed this entry. If not, another thread did."""
     if slot.keys is None:
@@ -142,7 +147,7 @@ class Journal:
             value, parent = self.current(slot), slot.parent
             if parent is snapshot.args:
                 args[slot.key] = value
-            elif parent is not None and not isinstance(parent.value, tuple | weakref.ref):
+            elif parent and parent.kind is not Kind.LAZY and not isinstance(parent.value, tuple | weakref.ref):
                 is_grad = parent.kind is Kind.TENSOR and slot.key == "grad" and self.current(parent) is not parent.value
                 if (value is not slot.value or is_grad) and slot.kind is not Kind.UNREAD:
                     self._substitute(slot, parent, value)
@@ -222,7 +227,7 @@ class Journal:
         for slot, before in self._before.items():
             now = self.current(slot)
             if slot.kind is Kind.DICT:
-                if type(now) in PLAIN_DICTS and not (before or now):
+                if type(now) in PLAIN_DICTS and (not (before or now) or _is_unchanged(before, now)):
                     continue
                 for key in [*before, *(key for key in list(now) if key not in before)]:
                     old, new = before.get(key, ABSENT), dict.get(now, key, ABSENT)

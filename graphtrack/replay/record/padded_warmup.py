@@ -168,6 +168,8 @@ def _contents(padding: Padding, snapshot: Snapshot) -> list[tuple[str, int]]:
 
 def _state(snapshot: Snapshot) -> Iterator[tuple[Slot, str, Any]]:
     for slot in (slot for slot in snapshot.slots if slot.parent is not None and not slot.children):
+        if slot.kind is Kind.LAZY and not slot.append_only:  # a capture would give slots to what the call stores there
+            continue
         for path, leaf in appended(slot.path, slot.value) if slot.append_only else leaves(slot.value, slot.path):
             yield slot, path, leaf
 

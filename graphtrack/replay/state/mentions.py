@@ -47,6 +47,7 @@ class Mentions:
     owners: set[tuple[str, str]] = field(default_factory=set)  # `(a, b)` for `a.b`, and `("", b)` if it is iterated
     strings: set[str] = field(default_factory=set)  # constants that may name attributes
     stores_items: bool = False
+    asks_types: bool = False  # with `type`, `id` or `match`, of what may be a container
     needs_frame: bool = False  # `Names.resolve_reflection` has something to find out
 
 
@@ -147,6 +148,13 @@ def _note_uses(found: Mentions, instructions: list[Instruction], at: int) -> Non
             left = (n for n in range(max(at - 24, 0), at) if instructions[n].start == start and op not in _FORMATTING)
             chains = _chain_before(instructions, at), _chain_from(instructions, next(left, len(instructions)))
             found.compared += filter(None, chains)
+    elif op in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
+        found.asks_types = True
+    elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name in ("type", "id"):
+        chain = _chain_from(instructions, at + 1) or ()
+        ops = [i.op for i in instructions[at + 1 + len(chain) : at + 5 + len(chain)] if i.op != "LOAD_ATTR"]
+        is_harmless = chain == ("self",) or any(op in _FORMATTING for op in ops[1:2])
+        found.asks_types |= not (is_harmless and ops[:1] == ["CALL"])
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "globals":
         _note_globals(found, instructions[at + 1 : at + 16])
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "dir":

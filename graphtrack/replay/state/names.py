@@ -12,6 +12,7 @@ from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe.children import attribute
 from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state import libraries
+from graphtrack.replay.state.lazy_uses import LazyUses
 from graphtrack.replay.state.mentions import Chain, Keys, Mentions, mentions_of, merge_keys
 from graphtrack.replay.state.readings import Readings
 
@@ -38,13 +39,15 @@ class Names:
     nested: set[int] = field(default_factory=set)  # the code of functions that the call itself defines
     stores_items: bool = False  # the user's code does
     readings: Readings = field(default_factory=Readings)
+    lazy: LazyUses = field(default_factory=LazyUses)
+    asks_types: bool = False  # see `Mentions`
     traced: bool = False  # a callee went through torch.compile, so code had its effect without running
     runs_backward: bool = False  # so `.grad` and tensor hooks are used, though no code names them
     takes_gradients: bool = False  # with `autograd.grad`, which runs the hooks of its inputs
 
     @property
     def size(self) -> int:
-        flags = self.traced + self.runs_backward + self.takes_gradients
+        flags = self.traced + self.runs_backward + self.takes_gradients + self.lazy.size
         tables = self.codes, self.loaded, self.reflected, self.tagged, self.imports, self.readings.readers
         return sum(map(len, tables)) + sum(len(read) for _, read in list(self.globals.values())) + flags
 
@@ -67,6 +70,7 @@ class Names:
             is_written = not is_installed(code.co_filename) and not code.co_qualname.startswith("__create_fn__")
             if set(code.co_freevars) - {"__class__"} and is_written:  # by the user, and not by `dataclasses`
                 self.closures[id(code)] = None
+            self.asks_types |= mentions.asks_types and is_written
             self.own.update(code.co_names)
             if mentions.reflects_on_anything and not is_installed(code.co_filename):
                 self.reflected.add(object)

@@ -221,6 +221,8 @@ def add_cached(walk: "SlotWalk", slot: Slot) -> None:
         if type(result) is tuple:
             results += result
         elif issubclass(type(result), (dict, list, set, np.ndarray)):  # these have no region of their own
-            walk.expand(walk.root({"...": result}, f"{slot.path}()", Kind.DICT), None)
+            holder = walk.root({"...": result}, f"{slot.path}()", Kind.DICT)
+            holder.is_fixed = True
+            walk.expand(holder, None)
         elif not (is_value(result) or issubclass(type(result), torch.Tensor)):
             add_region(walk, result, f"{slot.path}(...)")

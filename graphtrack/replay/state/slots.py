@@ -36,6 +36,7 @@ class Kind(enum.Enum):
     DICT = enum.auto()
     SEQUENCE = enum.auto()
     OBJECT = enum.auto()  # by type and attributes
+    LAZY = enum.auto()  # a large container: by type, and by what the call asks of it
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +51,7 @@ class Slot:
     kind: Kind = Kind.VALUE
     children: dict[Any, "Slot"] = field(default_factory=dict)
     keys: frozenset[Any] | None = None  # of a dict: those whose presence matters, or None for all
-    append_only: bool = False  # of a list: the call never looks at its items
+    append_only: bool = False  # of a list: the call changes it only at its end, and its items have no slots
     write_only: bool = False
     first: "Slot | None" = None  # for SAME
     is_fixed: bool = False  # no stand-in can be put there

@@ -30,6 +30,7 @@ class Snapshot:
     regions: list[Slot] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)  # parents first
     obstacle: Obstacle | None = None
+    oversized: Slot | None = None  # the container to blame, if that obstacle is the number of slots
     names_size: int = 0  # of the names that it was taken with
     _by_kinds: dict[tuple[Kind, ...], list[Slot]] = field(default_factory=dict)
 
@@ -92,6 +93,11 @@ class Subject:
     calls_python: bool = False  # all the same, its custom ops may read globals that Dynamo never saw
     is_part: bool = False  # of a split function
     inlined: tuple[CodeType, ...] = ()  # of functions that it may enter, and whose statements run as other code
+
+    @property
+    def can_restart(self) -> bool:
+        """Whether a capture that has stopped halfway can be begun again."""
+        return self.has_state
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a warm-up or a capture."""

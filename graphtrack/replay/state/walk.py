@@ -18,7 +18,8 @@ from graphtrack.memory.collector import uncollected
 from graphtrack.observe import children
 from graphtrack.observe.children import attribute
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.state import hidden, kinds, memoized, natives, roots
+from graphtrack.replay.state import hidden, kinds, lazy, memoized, natives, roots
+from graphtrack.replay.state.lazy_uses import LARGE
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
 from graphtrack.replay.state.slots import PLAIN_DICTS, Kind, Slot, Step, is_value
@@ -37,7 +38,7 @@ def take_snapshot(
     while True:
         size = names.size
         snapshot = SlotWalk(subject, names, loose).run(args, kwargs)
-        if names.size == size:  # else the walk met more code that torch.compile may have traced
+        if names.size == size:  # else the walk met code that torch.compile may have traced, or an alias
             snapshot.names_size = size
             return snapshot
 
@@ -82,6 +83,7 @@ class SlotWalk:
         if subject.has_state and not self.names.traced:
             roots.add_stray_closures(self)
             self.drain()
+        lazy.check_aliases(self)
         return snapshot
 
     def drain(self) -> None:
@@ -129,9 +131,7 @@ class SlotWalk:
         slot.argument = argument or parent.argument
         slot.write_only = not read
         if len(self.snapshot.slots) > MAX_SLOTS:
-            self.refuse(
-                f"it can reach more than {MAX_SLOTS:,} values, `{path}` among them", "Pass in only what it needs."
-            )
+            self.refuse_size(slot)
         elif not (is_dict := type(value) in PLAIN_DICTS) and is_value(value):
             if read and type(value) not in children.ATOMS:
                 roots.look_behind(self, value, slot.path)
@@ -139,8 +139,8 @@ class SlotWalk:
             slot.kind = Kind.UNREAD
         elif (first := self.seen.get(id(value))) is not None:
             slot.kind, slot.first = Kind.SAME, first
-            if first.keys is not None or first.append_only:  # it may be used in more ways through this slot
-                self.expand(first, keys)
+            if first.keys is not None or (first.append_only and first.kind is not Kind.LAZY):
+                self.expand(first, keys)  # it may be used in more ways through this slot
         elif is_dict and not value and keys is None and slot.depth <= MAX_DEPTH:
             slot.kind, self.seen[id(value)] = Kind.DICT, slot  # a module has a dozen of these
         else:
@@ -158,10 +158,25 @@ class SlotWalk:
         path = path or self.snapshot.slots[-1].path
         self.snapshot.obstacle = self.snapshot.obstacle or Obstacle(cause, remedy, path=path)
 
+    def refuse_size(self, last: Slot) -> None:
+        containers = (s for s in (last, *last.ancestors()) if type(s.value) in lazy.TYPES and s.kind is not Kind.ARRAY)
+        if self.snapshot.obstacle is None:
+            longest = self.snapshot.oversized = max(containers, key=lambda slot: len(slot.value), default=None)
+            place = f"`{last.path}`" if longest is None else f"the {len(longest.value):,} items of `{longest.path}`"
+            cause = f"it can reach more than {MAX_SLOTS:,} values ({place} among them)"
+            self.refuse(cause, "Keep those in a tensor, or pass in only what it needs.", (longest or last).path)
+
+    def has_room(self, slot: Slot, count: int) -> bool:
+        if len(self.snapshot.slots) + count > MAX_SLOTS:
+            self.refuse_size(slot)
+        return self.snapshot.obstacle is None
+
     def expand(self, slot: Slot, keys: Keys, *, fresh: bool = False) -> None:
         value, cls = slot.value, type(slot.value)
         if cls in PLAIN_DICTS and not value and keys is None:
             slot.keys = None
+            return
+        if cls in lazy.TYPES and lazy.add(self, slot, keys, fresh=fresh):
             return
         if slot.kind is Kind.DICT:
             self.expand_dict(slot, keys if cls in PLAIN_DICTS else None, fresh)
@@ -169,7 +184,8 @@ class SlotWalk:
             slot.append_only = (
                 keys == frozenset([APPEND]) and cls in (list, collections.deque) and (fresh or slot.append_only)
             )
-            for at, item in enumerate(() if slot.append_only else children.items(value)):
+            items = [] if slot.append_only else children.items(value)
+            for at, item in enumerate(items if self.has_room(slot, len(items) - len(slot.children)) else ()):
                 self.add(slot, "item", at, item, f"{slot.path}[{at}]")
         elif slot.kind is Kind.SET:
             if not isinstance(value, bytearray) and not children.ATOMS.issuperset(map(type, value)):
@@ -221,7 +237,11 @@ class SlotWalk:
 
     def expand_dict(self, slot: Slot, keys: Keys, fresh: bool) -> None:
         slot.keys = None if keys is None or not (fresh or slot.keys is not None) else keys | (slot.keys or frozenset())
-        items = dict.items(slot.value) if type(slot.value) is not collections.OrderedDict else slot.value.items()
+        if slot.keys is None and not self.has_room(slot, dict.__len__(slot.value) - len(slot.children)):
+            return
+        items: Any = dict.items(slot.value) if type(slot.value) is not collections.OrderedDict else slot.value.items()
+        if slot.keys is not None and len(items) > LARGE:
+            items = [(key, slot.value[key]) for key in sorted(slot.keys, key=repr) if key in slot.value]
         by_position = slot.keys is None and not all(map(is_value, slot.value))
         if by_position:
             self.keyed.append(slot)

@@ -1,0 +1,101 @@
+"""The walk's step into a large container, which has slots only for what the call uses.
+
+Names cannot tell: `x.data` anywhere in the call makes a dataset's `self.data` reachable. So a capture finds a proxy in
+the container's place (`record/proxies.py`), and a container is lazy only where one can be put.
+"""
+
+import collections
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from graphtrack.compat import nn_modules
+from graphtrack.replay.state.lazy_uses import LARGE
+from graphtrack.replay.state.mentions import APPEND, Keys
+from graphtrack.replay.state.natives import MAX_VALUE_NBYTES
+from graphtrack.replay.state.slots import PLAIN_DICTS, SEQUENCES, Kind, Slot, is_value, members
+from graphtrack.replay.state.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from graphtrack.replay.state.walk import SlotWalk
+
+TYPES = (*PLAIN_DICTS, *SEQUENCES, set, np.ndarray)
+APPENDABLE = (list, collections.deque)
+_FEW = 16  # the items of a container this short are each judged on their own
+
+
+def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
+    """Make the slot of one of `TYPES` lazy, if it should be. `keys` are those that bytecode shows to be used."""
+    value, names, uses = slot.value, walk.names, walk.names.lazy
+    is_forced = slot.path in uses.forced
+    if not (is_forced or _weight(value) > uses.large) or slot.path in uses.whole:
+        return False
+    is_bounded = keys is not None if type(value) in PLAIN_DICTS else keys == {APPEND} and type(value) in APPENDABLE
+    is_input = type(value) is np.ndarray and slot.parent in (walk.snapshot.args, walk.snapshot.kwargs)
+    if (is_bounded and not is_forced) or is_input or slot.key in nn_modules.BOOKKEEPING or _is_model(value):
+        return False
+    # Compiled code has guards of its own, and `type(x)` sees through a proxy.
+    if names.traced or names.asks_types or not walk.subject.can_restart or not _is_replaceable(slot, walk.snapshot):
+        return False
+    if not fresh:  # another name has given it slots already, so the walk begins again
+        uses.force(slot.path)
+        return True
+    slot.kind, slot.append_only = Kind.LAZY, type(value) in APPENDABLE
+    for reading in list(uses.readings.get(slot.path, ())):
+        try:
+            found = reading(value)
+        except (TypeError, AttributeError):  # it was of another type
+            continue
+        walk.add(slot, "read", reading, found, reading.path(slot.path))
+    return True
+
+
+def check_aliases(walk: "SlotWalk") -> None:
+    """A container stays lazy only if the call cannot get around its proxy."""
+    if not (lazy := walk.snapshot.of_kind(Kind.LAZY)):
+        return
+    fixed = {slot.first for slot in walk.snapshot.of_kind(Kind.SAME) if not _is_replaceable(slot, walk.snapshot)}
+    for slot in lazy:
+        holders = [slot]  # a tuple is replaced along with its item
+        while (parent := holders[-1].parent) is not None and isinstance(parent.value, tuple):
+            holders.append(parent)
+        if id(slot.value) in walk.rooted or not fixed.isdisjoint(holders):
+            walk.names.lazy.use_whole(slot.path)
+
+
+def paths(snapshot: Snapshot) -> set[str]:
+    """Those at which a capture finds a proxy."""
+    return {slot.path for slot in snapshot.of_kind(Kind.LAZY, Kind.SAME) if (slot.first or slot).kind is Kind.LAZY}
+
+
+def _first(container: Any) -> Any:
+    return next(iter(container.values() if type(container) in PLAIN_DICTS else container), None)
+
+
+def _weight(value: Any, depth: int = 0) -> int:
+    """About how many slots all of it would take, going by its first item."""
+    if type(value) is np.ndarray:
+        return -(-value.nbytes * LARGE // MAX_VALUE_NBYTES) if value.ndim and not depth else 0
+    if type(value) not in TYPES or depth > 2 or (len(value) <= _FEW and not depth):
+        return 0
+    return len(value) * (1 + _weight(_first(value), depth + 1))
+
+
+def _is_model(value: Any) -> bool:
+    """A call uses all of a list of layers or weights, and all of an optimizer's state."""
+    if type(value) is np.ndarray:
+        return False
+    is_keyed_by_objects = type(value) in PLAIN_DICTS and not is_value(next(iter(value), None))
+    return is_keyed_by_objects or issubclass(type(_first(value)), torch.nn.Parameter | torch.nn.Module)
+
+
+def _is_replaceable(slot: Slot, snapshot: Snapshot) -> bool:
+    if (parent := slot.parent) is None or slot.is_fixed:
+        return False
+    if parent is snapshot.args or parent.kind is Kind.LAZY:
+        return True
+    if slot.step == "attr":
+        return type(parent.value) is types.CellType or slot.key in members(type(parent.value))
+    return slot.step in ("item", "nth") and (not isinstance(parent.value, tuple) or _is_replaceable(parent, snapshot))

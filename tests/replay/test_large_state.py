@@ -1,0 +1,248 @@
+"""A large container costs what the call uses of it, and each use has a guard."""
+
+import collections
+import copy
+import json
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import graphtrack
+from graphtrack.replay.record.journal import Journal
+from graphtrack.replay.state import walk
+from graphtrack.replay.state.lazy_uses import LARGE
+
+N = LARGE + 100
+HUGE = walk.MAX_SLOTS + 1
+
+
+class Trainer:
+    def __init__(self, weight, data):
+        self.weight, self.data = weight, data
+
+    def step(self, x):
+        return x * self.weight.data  # which names `data`
+
+
+@pytest.fixture
+def slot_counts(monkeypatch):
+    """Of each walk."""
+    counts, run = [], walk.SlotWalk.run
+
+    def counted(*args):
+        counts.append(len((snapshot := run(*args)).slots))
+        return snapshot
+
+    monkeypatch.setattr(walk.SlotWalk, "run", counted)
+    return counts
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: list(range(HUGE)),
+        lambda: dict.fromkeys(range(HUGE)),
+        lambda: set(range(HUGE)),
+        lambda: collections.deque([(torch.ones(2), 1.0)] * HUGE),
+        lambda: [[0] * 500] * 500,
+        lambda: ([0] * HUGE, {"labels": [1] * HUGE}),
+        lambda: np.zeros(HUGE, dtype=object),
+        lambda: np.zeros((HUGE, 4)),
+    ],
+    ids=["list", "dict", "set", "replay buffer", "episodes", "pair", "objects", "array"],
+)
+def test_a_large_container_that_is_only_near_gets_no_slots_and_no_copy(bench, make, slot_counts):
+    def program(wrap):
+        trainer = Trainer(bench.vector(), make())
+        step = wrap(trainer.step)
+        results = [step(bench.vector(i)) for i in range(3)]
+        trainer.data = make()
+        return [*results, step(bench.vector())]
+
+    wrapper = bench.same(program, strict=True)
+    assert (wrapper.stats.captures, wrapper.stats.replays) == (1, 3)
+    assert max(slot_counts) < 100
+    assert len(wrapper.meta().inputs) == 1
+
+
+def put(key, value):
+    return lambda table: table.__setitem__(key, value)
+
+
+def numbers():
+    return list(range(N))
+
+
+def words():
+    return {f"w{i}": i for i in range(N)}
+
+
+USES = {
+    "item": (numbers, lambda t: t[N // 2], put(N // 2, -1)),
+    "an equal item of another type": (numbers, lambda t: 3 if isinstance(t[1], bool) else 4, put(1, True)),
+    "last item": (numbers, lambda t: t[-1], lambda t: t.append(7)),
+    "slice": (numbers, lambda t: sum(t[-3:]), put(-2, 0)),
+    "length": (numbers, len, lambda t: t.pop()),
+    "truth": (numbers, lambda t: 2 if t else 3, lambda t: t.clear()),
+    "search": (numbers, lambda t: 2 if -1 in t else 3, put(9, -1)),
+    "iteration": (numbers, max, put(9, 9999)),
+    "loop over indices": (numbers, lambda t: sum(t[i] for i in range(N)), put(N - 1, 0)),
+    "method": (numbers, lambda t: t.count(0), put(9, 0)),
+    "comparison": (numbers, lambda t: 2 if numbers() == t else 3, put(9, 0)),
+    "reflected operator": (numbers, lambda t: ([1] + t)[10], put(9, 0)),  # noqa: RUF005
+    "conversion by torch": (numbers, lambda t: torch.tensor(t)[9], put(9, 0)),
+    "conversion by numpy": (numbers, lambda t: int(np.array(t)[9]), put(9, 0)),
+    "C code that takes only lists": (numbers, lambda t: list.__getitem__(t, 9), put(9, 0)),
+    "copy": (numbers, lambda t: copy.copy(t)[9], put(9, 0)),
+    "json": (numbers, lambda t: len(json.dumps(t)), put(9, 1234)),
+    "isinstance": (numbers, lambda t: t[9] if isinstance(t, list) else 0, put(9, 1)),
+    "type": (numbers, lambda t: t[9] if type(t) is list else 0, put(9, 1)),
+    "key": (words, lambda t: t[f"w{5}"], put("w5", -1)),
+    "absent key": (words, lambda t: t.get(f"w{-1}", 3), put("w-1", 4)),
+    "membership": (words, lambda t: 2 if "new" in t else 3, put("new", 0)),
+    "unpacking": (words, lambda t: {**t}["w5"], put("w5", -1)),
+    "set": (lambda: set(numbers()), lambda t: 2 if 5 in t else 3, lambda t: t.remove(5)),
+    "deque": (lambda: collections.deque(numbers(), N), lambda t: t[0], lambda t: t.append(0)),
+    "inner item": (lambda: [{"a": i} for i in range(N)], lambda t: t[3]["a"], lambda t: t[3].update(a=0)),
+    "inner container": (lambda: [numbers() for _ in range(20)], lambda t: t[3][4], lambda t: put(4, 0)(t[3])),
+    "array's shape": (lambda: np.ones((N, 16)), lambda t: t.shape[1], lambda t: setattr(t, "shape", (-1, 8))),
+    "array's bytes": (lambda: np.ones((N, 16), "f"), lambda t: torch.from_numpy(t)[3, 4], put(3, 2)),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_change_to_what_the_call_uses_of_a_large_container_is_seen(bench, use):
+    make, read, change = USES[use]
+
+    def program(wrap):
+        state = types.SimpleNamespace(table=make())
+        f = wrap(lambda x: x * torch.as_tensor(read(state.table)).to(x.device))
+        results = [f(bench.vector(i)) for i in range(3)]
+        change(state.table)
+        return results + [f(bench.vector(i)) for i in range(3)]
+
+    bench.same(program, strict=True)
+
+
+def test_a_change_to_the_rest_of_a_vocabulary_costs_no_capture(bench, slot_counts):
+    def program(wrap):
+        vocabulary, special, results = {f"w{i}": i for i in range(HUGE)}, ["w3"], []
+        f = wrap(lambda x: x + vocabulary[special[0]])
+        for i in range(5):
+            vocabulary[f"new{i}"] = vocabulary["w4"] = i
+            results.append(f(bench.vector(i)))
+        return results
+
+    assert bench.same(program, strict=True).stats.captures == 1
+    assert max(slot_counts) < 100
+
+
+def test_stores_into_a_large_container_and_into_its_items_happen_once(bench):
+    def program(wrap):
+        rows, log = [{"last": None, "sum": bench.vector()} for _ in range(20)] + [{}] * N, numbers()
+
+        def f(x):
+            rows[2]["last"] = rows[2]["sum"].add_(x) * 2
+            log[3] = x + 1
+            return rows
+
+        f = wrap(f)
+        assert all(f(bench.vector(i)) is rows for i in range(6))
+        return rows[2], log[3]
+
+    bench.same(program, strict=True)
+
+
+@pytest.mark.parametrize("start", [0, HUGE])
+def test_a_history_that_grows_between_calls_or_in_them_does_not_stop_replays(bench, start):
+    def program(wrap):
+        history, verbose = [0.0] * start, False
+
+        def f(x):
+            if start:
+                history.append(x.sum())
+            return x * (sum(history) if verbose else 2)
+
+        f = wrap(f)
+        for i in range(12):
+            history.append(f(bench.vector(i)))
+        return history[start:]
+
+    stats = bench.same(program, strict=True).stats
+    assert stats.captures == 1 and stats.replays >= 9
+
+
+def test_a_use_through_a_name_that_cannot_be_rebound_is_seen(bench):
+    def program(wrap):
+        table = words()
+        look_up, trainer = table.get, Trainer(bench.vector(), table)
+        f = wrap(lambda x: trainer.step(x) + look_up("w5"))
+        results = [f(bench.vector(i)) for i in range(3)]
+        table["w5"] = -1
+        return [*results, f(bench.vector())]
+
+    bench.same(program, strict=True)
+
+
+def test_a_backward_that_is_given_a_large_container_sees_it_change(bench):
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, table):
+            ctx.table = table
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.table[5], None
+
+    def program(wrap):
+        table, x = numbers(), bench.vector().requires_grad_()
+        f, grads = wrap(lambda x: Scaled.apply(x, table)), []
+        for i in range(8):
+            table[5] = i // 5
+            grads += torch.autograd.grad(f(x).sum(), x)
+        return grads
+
+    bench.same(program)
+
+
+def test_another_thread_works_on_the_container_itself_during_a_capture(bench, monkeypatch):
+    trainer, found, begin = Trainer(bench.vector(), numbers()), [], Journal.begin
+
+    def act():
+        found.append(type(trainer.data))
+        trainer.data.append(sum(trainer.data))
+
+    def interrupted(*args):
+        arguments = begin(*args)
+        (actor := threading.Thread(target=act)).start()
+        actor.join()
+        return arguments
+
+    monkeypatch.setattr(Journal, "begin", interrupted)
+    step = graphtrack.capture(trainer.step, strict=True)
+    for i in range(4):
+        torch.testing.assert_close(step(bench.vector(i)), trainer.step(bench.vector(i)))
+    assert found != [list] and len(found) == 1
+    assert type(trainer.data) is list and trainer.data == [*numbers(), sum(numbers())]
+
+
+@pytest.mark.parametrize("make", [lambda: [1] * HUGE, lambda: dict.fromkeys(range(HUGE), 1)], ids=["list", "dict"])
+def test_using_all_of_a_container_past_the_limit_is_refused_with_no_walk_of_it(bench, make, slot_counts):
+    def program(wrap):
+        table, results = make(), []
+        f = wrap(lambda x: x * max(table))
+        for i in range(8):
+            slot_counts.clear() if i == 3 else None
+            table.append(i) if type(table) is list else table.update({-i: 0})
+            results.append(f(bench.vector(i)))
+            assert max(slot_counts, default=0) < 100
+        return results
+
+    bench.same_eagerly(program, r"more than 100,000 values \(the 100,00\d items of `table`")
+    with pytest.warns(graphtrack.GraphtrackWarning):
+        bench.same(program, graphed=False, split=False)
+    assert not slot_counts
