@@ -160,6 +160,19 @@ def test_the_programs_own_code_does_in_a_capture_what_it_does_eagerly(bench):
     bench.same(program, strict=True)
 
 
+def test_a_kernel_beneath_the_dispatcher_is_told_that_the_stream_is_capturing(cuda):
+    answers = []
+
+    def step(x):
+        with torch._C._DisableTorchDispatch():
+            answers.append(torch.cuda.is_current_stream_capturing())
+        return x * 2
+
+    function = graphtrack.capture(step)
+    assert [function(cuda.vector(i))[0].item() for i in range(3)] == [0, 2, 4]
+    assert answers[:2] == [False, True]
+
+
 ASKS = """
 def capturing():
     try:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
 
+from graphtrack.compat import modes
 from graphtrack.liveness import dataflow
 from graphtrack.liveness.records import Recording, Site
 from graphtrack.observe.sites import PACKAGE, is_installed, is_library
@@ -47,6 +48,8 @@ class Askers:
 
     def answer(self, real: Callable[[], bool]) -> bool:
         """The program's own code is told no, and so does what it does in an eager call. A library may need to know."""
+        if modes.bypasses_dispatch_modes():  # an op's kernel, which has to launch its work and not perform it
+            return real()
         frame, package = asker()
         if not (package in _TRUSTED or is_library(file := frame.f_code.co_filename) or is_installed(file)):
             return False
