@@ -12,6 +12,7 @@ import decimal
 import enum
 import functools
 import gc
+import hashlib
 import importlib
 import io
 import itertools
@@ -113,6 +114,37 @@ def the_result_of_a_cached_partial(patch, device):
 @change
 def a_patch_to_the_standard_library(patch, device):
     return lambda x: x * len(re.escape("a")), lambda: patch.setattr(re, "escape", lambda text: text * 2)
+
+
+@change
+def the_modules_that_are_imported(patch, device):
+    return lambda x: x * (1 + ("made_by_hand" in sys.modules)), lambda: a_module(patch)
+
+
+@change
+def where_output_goes(patch, device):
+    return lambda x: x * (1 + isinstance(sys.stdout, io.StringIO)), lambda: patch.setattr(sys, "stdout", io.StringIO())
+
+
+@change
+def the_registry_of_a_generic_method(patch, device):
+    class Scaler:
+        @functools.singledispatchmethod
+        def scale(self, kind):
+            return 1
+
+    scaler = Scaler()
+    return lambda x: x * scaler.scale(3), lambda: Scaler.scale.register(int, lambda self, kind: 2)
+
+
+@change
+def a_descriptor_that_gives_a_method(patch, device):
+    class Scaling(Box):
+        def __get__(self, instance, owner):
+            return lambda x: x * self.scale
+
+    owner = type("Owner", (), {"apply": (descriptor := Scaling())})()
+    return lambda x: owner.apply(x), setter(descriptor)
 
 
 @change
@@ -535,6 +567,42 @@ def test_a_call_that_reorders_a_dict_is_refused(bench, kind):
 
     with pytest.warns(graphtrack.GraphtrackWarning, match="the order of `turns`"):
         bench.same(program, graphed=False, split=False)
+
+
+def test_a_replay_follows_what_surrounds_the_call(bench):
+    def program(wrap):
+        step, x = wrap(lambda x: x * (1 + bool(sys.exception())) * len(np.geterr()["divide"])), bench.vector(1)
+        results = [step(x) for _ in range(4)]
+        with np.errstate(divide="ignore"):
+            results += [step(x) for _ in range(3)]
+        try:
+            raise ValueError
+        except ValueError:
+            return results + [step(x) for _ in range(3)]
+
+    bench.same(program, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+@pytest.mark.parametrize("asks", [lambda x: x.is_leaf, lambda x: x.grad_fn is None])
+def test_code_that_asks_how_an_argument_came_about_gets_eagers_answer(bench, asks):
+    def program(wrap):
+        step, leaf = wrap(lambda x: x.detach() * (1 + asks(x))), bench.vector(1).requires_grad_()
+        return [step(x) for x in (leaf, leaf[:], leaf * 1, leaf) for _ in range(4)]
+
+    bench.same(program)
+
+
+def test_a_hash_from_before_the_call_is_refused_and_a_new_one_is_not(bench):
+    def program(wrap):
+        running = hashlib.md5()
+        step = wrap(lambda x: (running.update(b"a"), x * 2)[1])
+        return [step(bench.vector()) for _ in range(5)], [*running.digest()]
+
+    bench.same_eagerly(program, "HASH.update")
+    bench.same(
+        lambda wrap: [*map(wrap(lambda x: x * hashlib.md5(b"a").digest()[0]), [bench.vector()] * 4)], strict=True
+    )
 
 
 def test_numpys_clock_is_refused(bench):

@@ -84,6 +84,7 @@ class Effects:
     def check_mentions(self, frame: FrameType) -> None:
         """Of the program's own code: `map(print, rows)` calls `print` with no event, and a C class has none either."""
         code = frame.f_code
+        process_state.read_imported(self._readings, code)
         if "datetime64" in code.co_names and any(word in code.co_consts for word in ("now", "today")):
             line = next(f for f in decode(code) if f.op == "LOAD_CONST" and f.argument in ("now", "today"))
             self._refuse_at(frame, line, "numpy.datetime64")

@@ -6,7 +6,10 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
+
+import numpy as np
 
 from graphtrack.replay.state.readings import Readings
 from graphtrack.replay.state.slots import Slot
@@ -29,6 +32,9 @@ def read_python_call(readings: Readings, name: str, given: dict[str, Any], own: 
             _read_logger(readings, logging.getLogger(given["name"]), own)
     elif name.startswith("abc."):
         _read_registry(readings, given["cls"], given["subclass"] if "subclass" in given else type(given["instance"]))
+    elif name.startswith("numpy."):
+        function = name.rpartition(".")[2]
+        readings.add(name, f"np.{function}()", reader(getattr(np, function), is_plain=False))
     else:
         _read_filters(readings)
 
@@ -36,6 +42,8 @@ def read_python_call(readings: Readings, name: str, given: dict[str, Any], own: 
 def read_c_call(readings: Readings, name: str, callee: Any) -> None:
     if name == "warnings.warn":
         _read_filters(readings)
+    elif name in ("sys.exc_info", "sys.exception"):
+        readings.add(sys.exception, "sys.exception()", lambda _: type(sys.exception()).__name__)
     elif name == "builtins.type.__subclasses__":
         readings.add(callee, f"{callee.__self__.__name__}.__subclasses__()", lambda _: callee())
     else:
@@ -44,13 +52,21 @@ def read_c_call(readings: Readings, name: str, callee: Any) -> None:
 
 def read_without_call(readings: Readings, slots: list[Slot], own: set[str]) -> None:
     """What code can read with no event: a logger's attributes, which have no slots, and the context of `Decimal`."""
-    types = {type(slot.value) for slot in slots}
-    if loggers := {cls for cls in types if issubclass(cls, logging.Logger)}:
+    classes = {type(slot.value) for slot in slots}
+    if loggers := {cls for cls in classes if issubclass(cls, logging.Logger)}:
         for logger in (slot.value for slot in slots if type(slot.value) in loggers):
             _read_logger(readings, logger, own)
-    if (decimal := sys.modules.get("decimal")) and (decimal.Decimal in types or own & {"Decimal", "getcontext"}):
+    if (decimal := sys.modules.get("decimal")) and (decimal.Decimal in classes or own & {"Decimal", "getcontext"}):
         for name in ("prec", "rounding"):
             readings.add((decimal, name), f"decimal.getcontext().{name}", _field_of(decimal.getcontext, name))
+
+
+def read_imported(readings: Readings, code: CodeType) -> None:
+    """`"apex" in sys.modules`"""
+    if "modules" in code.co_names and "sys" in code.co_names:
+        for name in (each for each in code.co_consts if type(each) is str and each.replace(".", "").isidentifier()):
+            has = functools.partial(sys.modules.__contains__, name)
+            readings.add((sys, name), f"{name!r} in sys.modules", reader(has))
 
 
 def reader(get: Callable[[], Any], is_plain: bool = True) -> Callable[[Any], Any]:

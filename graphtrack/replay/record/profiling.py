@@ -7,7 +7,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Container
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any
 
 import torch
@@ -258,6 +258,8 @@ class Profile:
 
     def _judge_function(self, frame: FrameType, callee: Any, name: str) -> None:
         verdict, is_own = purity.of_name(name), not is_library(frame.f_code.co_filename)
+        if verdict is Purity.STATEFUL and type(owner := callee.__self__) is not ModuleType:
+            verdict = Purity.EFFECT if any(slot.value is owner for slot in self._slots) else Purity.PURE
         if is_own and name.startswith("numpy."):
             self.seen.add("numpy")
         if verdict is Purity.EXTENSION:

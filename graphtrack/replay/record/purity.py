@@ -17,6 +17,7 @@ class Purity(enum.Enum):
     PURE = enum.auto()
     FORWARDS = enum.auto()  # as pure as what it calls, which is judged as if its caller had called that
     READS = enum.auto()  # it asks the process for a value, which gets a guard
+    STATEFUL = enum.auto()  # pure, unless it is a method of an object from before the call, whose state is in C
     HARMLESS = enum.auto()  # it changes no result, but a split call runs it for real
     EXTENSION = enum.auto()  # compiled code of a third party, which is taken to launch kernels
     EFFECT = enum.auto()
@@ -29,18 +30,18 @@ _LOG_CALLS = [
 ]
 _ENTRIES = {
     Purity.PURE: """
-        abc annotationlib argparse array ast base64 binascii bisect blake2 builtins calendar cmath codecs collections
+        abc annotationlib argparse array ast base64 binascii bisect builtins calendar cmath codecs collections
         colorsys contextvars copyreg ctypes dataclasses datetime decimal difflib dis encodings enum fnmatch fractions
-        functools graphlib hashlib heapq importlib frozen_importlib frozen_importlib_external inspect itertools keyword
-        linecache math md5 numbers opcode operator platform pydecimal re reprlib sha1 sha2 sha256 sha3 sha512 sre stat
-        string struct sysconfig textwrap tokenize types typing unicodedata urllib.parse weakref weakrefset zlib
+        functools graphlib heapq importlib frozen_importlib frozen_importlib_external inspect itertools keyword
+        linecache math numbers opcode operator platform pydecimal re reprlib sre stat
+        string struct sysconfig textwrap tokenize types typing unicodedata urllib.parse weakref weakrefset
         logging.getLevelName logging.Logger.getChild logging.LoggerAdapter.process
         logging.LoggerAdapter.__init__
         os.cpu_count posix.cpu_count posix.fspath posix._path_normpath posix._path_splitroot_ex os._fscodec
         os._createenviron signal.raise_signal
-        sys._getframe sys._getframemodulename sys.audit sys.exc_info sys.exception sys.getdefaultencoding
+        sys._getframe sys._getframemodulename sys.audit sys.getdefaultencoding
         sys.getfilesystemencoding sys.getprofile sys.getrefcount sys.getsizeof sys.gettrace sys.intern sys.is_finalizing
-        gc.isenabled thread.allocate_lock threading.RLock threading.current_thread
+        thread.allocate_lock threading.RLock threading.current_thread
         warnings.catch_warnings warnings.simplefilter warnings.filterwarnings warnings.deprecated
         torch.cuda.memory.empty_cache torch.accelerator.memory.empty_cache
     """,
@@ -53,7 +54,9 @@ _ENTRIES = {
         os._Environ.__getitem__ logging.Logger.isEnabledFor logging.Logger.getEffectiveLevel warnings.warn
         logging.getLogger abc.ABCMeta.__instancecheck__ abc.ABCMeta.__subclasscheck__ builtins.type.__subclasses__
         posix.getpid posix.getcwd sys.getrecursionlimit thread.get_ident thread.get_native_id
+        sys.exc_info sys.exception numpy._core._ufunc_config.geterr numpy._core.arrayprint.get_printoptions
     """,
+    Purity.STATEFUL: "blake2 hashlib md5 sha1 sha2 sha256 sha3 sha512 zlib",
     Purity.HARMLESS: "gc.collect",
     Purity.EFFECT: """
         builtins.breakpoint builtins.input builtins.open builtins.print

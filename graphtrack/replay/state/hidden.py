@@ -2,6 +2,7 @@
 
 import collections
 import queue
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ PASS_IT_IN = "Use it outside, and pass the value in."
 CONSUMED = (Iterator, queue.Queue, queue.SimpleQueue, np.random.Generator, np.random.RandomState)
 NOT_NATIVE = (torch.nn.Module, torch.Tensor, type, types.ModuleType, types.FunctionType, Transparent, *CONSUMED)
 _BUILT_IN_FIELDS = (collections.deque, "maxlen"), (BaseException, "args")
+_IS_LEAF = natives.NativeField("is_leaf", is_assigned=False)
 
 
 def add_library_entries(walk: "SlotWalk", slot: Slot, owner: str) -> None:
@@ -29,7 +31,8 @@ def add_library_entries(walk: "SlotWalk", slot: Slot, owner: str) -> None:
         value, path = slot.value.get(name), f"{owner}.{name}"
         if ("item", name) in slot.children:
             continue
-        if libraries.is_library_callable(value) and value is not threading.current_thread:
+        is_stream = slot.value is vars(sys) and name.startswith("std")
+        if is_stream or (libraries.is_library_callable(value) and value is not threading.current_thread):
             walk.place(slot, "item", name, value, path).kind = Kind.IDENTITY
         else:
             walk.add(slot, "item", name, value, path)
@@ -62,6 +65,12 @@ def add_built_in_fields(walk: "SlotWalk", slot: Slot) -> None:
         if issubclass(type(slot.value), base) and name in walk.names.own:
             read = natives.NativeField(name, name in walk.names.assigned)
             walk.add(slot, "read", read, read(slot.value), f"{slot.path}.{name}")
+
+
+def add_history(walk: "SlotWalk", slot: Slot) -> None:
+    """How a tensor argument came about, if the program's own code asks."""
+    if "is_leaf" in walk.names.own or "grad_fn" in walk.names.own:
+        walk.add(slot, "read", _IS_LEAF, slot.value.is_leaf, f"{slot.path}.is_leaf")
 
 
 def add_script(walk: "SlotWalk", owner: Slot, read: Callable[[Any], Any], path: str) -> None:

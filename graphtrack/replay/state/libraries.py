@@ -18,6 +18,7 @@ _PACKAGES = {"torch", "numpy", "triton", "graphtrack", *sys.stdlib_module_names}
 _MODELLING = ("torch.nn.", "torch.optim.", "torch.distributions.", "torch.functional.", "torch.backends.mha.")
 _WRAPPED_BY_A_CAPTURE = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _BUILT_IN = ("builtins", "io", "_io", "_sitebuiltins")
+_OF_SYS = ("argv", "path", "stdin", "stdout", "stderr")
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -51,7 +52,7 @@ def guarded_entries(namespace: dict[str, Any], names: set[str], own: set[str]) -
         if callable(value):
             is_function = not isinstance(value, type) and name not in _WRAPPED_BY_A_CAPTURE
             return is_function and (is_patched or (is_standard and name in own))
-        is_data = is_value(value) or (type(value) is list and name == "argv")
+        is_data = is_value(value) or (module == "sys" and name in own and name in _OF_SYS)
         return is_data and not isinstance(value, _CONSTANTS) and not name.startswith("__")
 
     return frozenset(name for name in names if name in namespace and matters(name, namespace[name]))

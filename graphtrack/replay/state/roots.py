@@ -73,7 +73,7 @@ def add_region(walk: "SlotWalk", value: Any, path: str) -> None:
     elif isinstance(value, types.FunctionType):
         if has_run(walk, value):
             walk.pending.append(functools.partial(expand_function, walk, walk.root(value, path, Kind.OBJECT)))
-        elif _has_tags(walk, value) and not is_library(value.__code__.co_filename):
+        elif _has_tags(walk, value) and _is_own(value):
             walk.pending.append(functools.partial(walk.add_instance_dict, walk.root(value, path, Kind.OBJECT)))
     elif kinds.has_inside(value) and kinds.can_weakref(value):
         walk.pending.append(functools.partial(walk.expand, walk.root(value, path, Kind.OBJECT), None))
@@ -105,6 +105,12 @@ def _add_library_namespace(
     keys |= {"current_thread"} & read if namespace is vars(threading) else set()
     if keys and (slot := _root_namespace(walk, namespace, keys)):
         walk.pending.append(functools.partial(hidden.add_library_entries, walk, slot, slot.path))
+
+
+def _is_own(function: Any) -> bool:
+    """Whether it is the program's, or wraps one that is, as what `singledispatch` returns does."""
+    code = getattr(vars(function).get("__wrapped__"), "__code__", function.__code__)
+    return not (is_library(code.co_filename) and is_library(function.__code__.co_filename))
 
 
 def _has_tags(walk: "SlotWalk", function: types.FunctionType) -> bool:

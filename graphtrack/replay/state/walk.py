@@ -178,6 +178,8 @@ class SlotWalk:
             return
         if cls in lazy.TYPES and lazy.add(self, slot, keys, fresh=fresh):
             return
+        if slot.kind is Kind.TENSOR and slot.argument is not None:
+            hidden.add_history(self, slot)
         if slot.kind is Kind.DICT:
             self.expand_dict(slot, keys if cls in PLAIN_DICTS else None, fresh)
         elif slot.kind is Kind.SEQUENCE:
@@ -280,9 +282,8 @@ class SlotWalk:
                 self.add(slot, "item", name, value, path)
             elif name in slot.keys:
                 only_called = name in names.called and name not in names.loaded and not is_global
-                if (
-                    not only_called or callable(value) or type(value) in kinds.FIELDS
-                ):  # `optimizer.step()` is no `self.step`
+                # `optimizer.step()` is no `self.step`
+                if not only_called or callable(value) or type(value) in kinds.FIELDS or hasattr(type(value), "__get__"):
                     self.add(slot, "item", name, value, path, names.keys.get(name))
             else:
                 self.add(slot, "item", name, value, path, read=False)
