@@ -44,6 +44,15 @@ def global_hooks() -> dict[str, dict[int, Any]]:
     return {name: getattr(sys.modules[module], name) for module, names in _GLOBAL_HOOKS.items() for name in names}
 
 
+def unread_names(code: CodeType) -> frozenset[str]:
+    """Those that `code` mentions in vain. Each would be one more thing to watch in every module."""
+    if code is torch.nn.Module.__init__.__code__:  # it only assigns, and slicing a `ModuleList` runs it
+        return frozenset(name for name in code.co_consts if type(name) is str)
+    if code is call_with_hooks.__code__:  # it reads them only after its `inner` has run, which names them too
+        return frozenset({"_forward_hooks_with_kwargs", "_forward_hooks_always_called"})
+    return frozenset()
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return any(vars(module)[name] for name in BOOKKEEPING if name.endswith("_hooks"))
 

@@ -1,6 +1,6 @@
 """The private torch and CPython interfaces that replay rests on. Each test fails if one of them changes."""
 
-import sys
+import dataclasses
 
 import pytest
 import torch
@@ -11,7 +11,18 @@ from torch.utils.checkpoint import checkpoint
 
 import graphtrack
 from graphtrack import compat
-from graphtrack.compat import autograd, dynamo, graphs, modes, nn_modules, object_layout, schemas, storage_swap
+from graphtrack.compat import (
+    autograd,
+    container_layout,
+    dynamo,
+    graphs,
+    modes,
+    nn_modules,
+    object_layout,
+    schemas,
+    storage_swap,
+)
+from graphtrack.compat.address_space import MEMORY, WORD
 from graphtrack.replay.runtime.cuda import live_blocks
 
 aten = torch.ops.aten
@@ -27,18 +38,25 @@ def test_a_torch_outside_the_range_gets_a_warning(version):
 
 def test_the_witness_words_are_found_and_ignore_what_changes_no_guard():
     layout, tensor = object_layout.layout(), torch.ones(3, 4)
-    assert (layout.dict_version is None) == (sys.version_info >= (3, 13))  # attribute stores no longer change it
-    words = [address // object_layout.WORD - 1 for stage in layout.words(tensor) for address in stage]
-    before = object_layout.MEMORY[words].tolist()
+    words = [address // WORD - 1 for stage in layout.tensor_words(tensor) for address in stage]
+    before = MEMORY[words].tolist()
     alias = tensor.add_(1)[1:]
-    assert object_layout.MEMORY[words].tolist() == before
+    assert MEMORY[words].tolist() == before
     tensor.data = alias
-    assert object_layout.MEMORY[words[:-1]].tolist() != before[:-1]
+    assert MEMORY[words[:-1]].tolist() != before[:-1]
+
+
+def test_a_tensor_layout_that_hides_a_change_is_refused_with_a_warning(monkeypatch):
+    found = object_layout.layout()
+    monkeypatch.setattr(object_layout, "_find_layout", lambda: dataclasses.replace(found, strides=found.sizes))
+    with pytest.warns(graphtrack.GraphtrackWarning, match="keeps tensors in memory"):
+        assert object_layout.layout.__wrapped__() is None
 
 
 @torch.no_grad()
-def test_guards_work_without_witness_words(monkeypatch):
-    monkeypatch.setattr(object_layout, "layout", lambda: None)
+@pytest.mark.parametrize("missing", [(object_layout, "layout", lambda: None), (container_layout, "LAYOUT", None)])
+def test_guards_work_without_witness_words(monkeypatch, missing):
+    monkeypatch.setattr(*missing)
     function, x = graphtrack.capture(net := nn.Linear(2, 2)), torch.ones(2)
     for step in range(8):
         if step == 4:

@@ -36,7 +36,7 @@ from hypothesis.stateful import (
 from torch.utils._pytree import tree_leaves
 
 import graphtrack
-from graphtrack.compat import dynamo, object_layout
+from graphtrack.compat import dynamo
 from graphtrack.observe.recorder import serial
 from graphtrack.replay.autograd import activation_spill
 from graphtrack.replay.guards import exact, fast_check
@@ -405,16 +405,14 @@ SABOTAGE = {
     "modes": lambda patch: patch.setattr(dynamo, "global_state_check", lambda: lambda: True),
     "overlap": without_overlap_guards,
     "fast check": lambda patch: patch.setattr(fast_check.StateCheck, "_unwatch_changed", lambda self: True),
-    "arguments' fast check": lambda patch: patch.setattr(fast_check.TensorCheck, "holds", lambda *_: True),
     "readings": lambda patch: patch.setattr(Readings, "add", lambda *_: None),
+    "arguments' fast check": lambda patch: patch.setattr(exact.AddressCheck, "__call__", lambda *_: True),
     "leases": lambda patch: patch.setattr(activation_spill.Activations, "move", lambda *_, out: None),
 }
 
 
 @pytest.mark.parametrize("guard", SABOTAGE)
 def test_with_a_guard_switched_off_it_finds_a_wrong_result(guard):
-    if guard == "fast check" and object_layout.layout().dict_version is None:
-        pytest.skip("this Python has no fast check for state, only the exact checks")
     done = in_own_process("cpu", guard)
     assert "found a wrong result" in done.stdout, done.stderr
     print(done.stdout)

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from graphtrack.observe.source import Expr, Source, Variable, commas
-from graphtrack.replay.guards.fast_check import StateCheck, WatchedRegion
+from graphtrack.replay.guards.fast_check import Place, StateCheck, WatchedRegion
 from graphtrack.replay.state.lookups import ARGS, KWARGS
 
 MISS = object()  # what a generated function returns for a call that is not its own
@@ -51,7 +51,7 @@ class RegionGuards(Struct, frozen=True):
 
     guards: tuple[Guard, ...]
     containers: tuple[Variable, ...]
-    stages: tuple[int, ...]  # of each container: how many stages lead to it
+    places: tuple[Place, ...]  # of each container
     values: tuple[Variable, ...]
 
 
@@ -68,7 +68,7 @@ def write_guards(source: Source, guards: Iterable[Guard]) -> None:
 
 def _watched(region: RegionGuards) -> WatchedRegion:
     found = Expr("tuple", (Expr("tuple", region.containers), Expr("tuple", region.values)))
-    return WatchedRegion(_function(Source("check_region"), region.guards, found), region.stages)
+    return WatchedRegion(_function(Source("check_region"), region.guards, found), region.places)
 
 
 def guarded(name: str, guards: Iterable[Guard], result: Any) -> Run:

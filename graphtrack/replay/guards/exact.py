@@ -10,9 +10,11 @@ from typing import NamedTuple
 import torch
 
 from graphtrack.compat import dynamo, modes, object_layout
+from graphtrack.compat.address_check import AddressCheck
+from graphtrack.compat.dict_tables import WHOLE, DictUse
 from graphtrack.observe.source import Lookup
 from graphtrack.replay.guards.conditions import Guard, RegionGuards
-from graphtrack.replay.guards.fast_check import TensorCheck
+from graphtrack.replay.guards.fast_check import Place
 from graphtrack.replay.state.hints import contents
 from graphtrack.replay.state.lookups import ARGS, KWARGS, Lookups, address_of
 from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, is_value, same_value
@@ -70,21 +72,32 @@ def known_objects(snapshot: Snapshot) -> Iterator[tuple[weakref.ref[object], str
 
 def _region(root: Slot, find: Lookups, uses: SlotUses, inline: list[Slot]) -> RegionGuards:
     """Those of a region's slots that the fast check cannot watch are added to `inline`."""
-    stages: dict[Slot, int] = {}
-    _sort_out(root, 0, uses, stages, inline)
-    containers = [slot for slot in stages if slot.kind not in _LEAVES]
-    leaves = [slot for slot in stages if slot.kind in _LEAVES]
-    values = [slot for slot in leaves if slot.kind is Kind.VALUE and slot.parent and slot.parent.kind is not Kind.DICT]
+    watched: dict[Slot, None] = {}
+    _sort_out(root, uses, watched, inline)
+    containers = [slot for slot in watched if slot.kind not in _LEAVES]
+    numbers: dict[Slot | None, int] = {None: 0} | {slot: at for at, slot in enumerate(containers, 1)}
+    values = (s for s in watched if s.kind is Kind.VALUE or (s.kind is Kind.IDENTITY and type(s.value) is type(len)))
     return RegionGuards(
-        tuple(_guards_of(stages, find, uses, exact=True)),
+        tuple(_guards_of(watched, find, uses, exact=True)),
         tuple(map(find.__getitem__, containers)),
-        tuple(map(stages.__getitem__, containers)),
-        tuple(map(find.__getitem__, values)),
+        tuple(Place(numbers[slot.parent], _dict_use(slot, uses, watched)) for slot in containers),
+        tuple(find[slot] for slot in values if _is_guarded(slot, uses)),
     )
 
 
-def _sort_out(slot: Slot, stage: int, uses: SlotUses, stages: dict[Slot, int], inline: list[Slot]) -> None:
-    """Add each slot of a subtree to `stages` if the fast check can watch it, and otherwise to `inline`."""
+def _dict_use(slot: Slot, uses: SlotUses, watched: Collection[Slot]) -> DictUse:
+    if slot.keys is None:
+        return WHOLE
+    children = (child for child in slot.children.values() if child in watched and _is_guarded(child, uses))
+    return DictUse(slot.keys, frozenset(child.key for child in children))
+
+
+def _is_guarded(slot: Slot, uses: SlotUses) -> bool:
+    return not (slot.write_only and slot in uses.replaced)
+
+
+def _sort_out(slot: Slot, uses: SlotUses, watched: dict[Slot, None], inline: list[Slot]) -> None:
+    """Add each slot of a subtree to `watched` if the fast check can watch it, and otherwise to `inline`."""
     value, kind = slot.value, slot.kind
     if is_tensor := _is_tensor(slot, uses):
         can_watch = id(value) in uses.by_pointer and id(value) not in uses.by_value and object_layout.can_watch(value)
@@ -95,13 +108,12 @@ def _sort_out(slot: Slot, stage: int, uses: SlotUses, stages: dict[Slot, int], i
     if not can_watch:
         inline += slot.subtree()
         return
-    stages[slot] = stage
-    if is_tensor:
-        inline += [*slot.subtree()][1:]
-    elif slot.children:
-        stage += object_layout.depth(value)
+    watched[slot] = None
+    if is_tensor or kind in _LEAVES:
+        inline += [*slot.subtree()][1:] if slot.children else ()
+    else:
         for child in slot.children.values():
-            _sort_out(child, stage, uses, stages, inline)
+            _sort_out(child, uses, watched, inline)
 
 
 def _is_tensor(slot: Slot, uses: SlotUses) -> bool:
@@ -114,7 +126,7 @@ def _is_tensor(slot: Slot, uses: SlotUses) -> bool:
 def _guards_of(slots: Collection[Slot], find: Lookups, uses: SlotUses, *, exact: bool = False) -> Iterator[Guard]:
     tensors: dict[int, Slot] = {}
     for slot in slots:
-        if slot.write_only and slot in uses.replaced:
+        if not _is_guarded(slot, uses):
             continue
         if not _is_tensor(slot, uses):
             yield _GUARDS[slot.kind](slot, find)
@@ -131,8 +143,8 @@ def _guards_of(slots: Collection[Slot], find: Lookups, uses: SlotUses, *, exact:
     if pointers := [slot for key, slot in tensors.items() if key in uses.by_pointer]:
         addresses = tuple(slot.value.data_ptr() for slot in pointers)
         yield Guard("addresses", (addresses, *(address_of(find[slot]) for slot in pointers)))
-    if steady:
-        holds = TensorCheck([slot.value for slot in steady]).holds
+    if values := [slot.value for slot in steady]:  # the same objects on most calls: a cache, or weights
+        holds = AddressCheck([value.data_ptr() for value in values], dynamo.tensor_check(values)).__call__
         yield Guard("holds", (holds, Lookup("tuple", tuple(find[slot] for slot in steady)), Lookup("tuple", others)))
     for slot in slots if uses.by_value else ():
         if id(slot.value) in uses.by_value and slot.kind is not Kind.SAME:

@@ -1,8 +1,8 @@
-"""Tells in a few microseconds that none of a graph's regions, or of the tensors that it is passed, has changed.
+"""Tells in a few microseconds that none of a graph's regions has changed.
 
 Reading 300 parameters and their modules through Python costs about 100 microseconds. Instead, the words of memory
-that any change would alter (see `compat.object_layout`) are gathered and compared, a level of nesting at a time.
-A difference proves nothing: it only sends that region to its own, exact check.
+that any change would alter (see `compat.container_layout` and `object_layout`) are gathered and compared, a level of
+nesting at a time. A difference proves nothing: it only sends that region to its own, exact check.
 """
 
 import weakref
@@ -10,24 +10,57 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat import dynamo, object_layout
-from graphtrack.compat.object_layout import MEMORY, WORD
+from graphtrack.compat import container_layout, object_layout
+from graphtrack.compat.address_space import MEMORY, Stages, Witness, indices, is_unchanged, witness
+from graphtrack.compat.container_layout import Held
+from graphtrack.compat.dict_tables import DictUse
+from graphtrack.replay.state.slots import is_value
 
 _SHORTEST_BACKOFF, _LONGEST_BACKOFF = 16, 4096
+
+
+class Place(NamedTuple):
+    """Of a container in its region."""
+
+    parent: int  # counted from 1, with 0 for the root, which has none
+    use: DictUse
 
 
 @dataclass(eq=False, slots=True)
 class WatchedRegion:
     # None if the region has changed; else its containers and tensors, and its plain values.
     check: Callable[[], tuple[tuple[Any, ...], tuple[Any, ...]] | None]
-    stages: tuple[int, ...]  # of each container: how many stages lead to it
-    values: tuple[Any, ...] = ()  # held while watched, so that no other value can take the address of one
+    places: tuple[Place, ...]  # of each container
+    held: tuple[Any, ...] = ()  # while it is watched, so that no other value can take the address of one
+
+    def words(self, containers: tuple[Any, ...], values: tuple[Any, ...]) -> Stages | None:
+        """None if some container cannot be watched as it is now."""
+        stages: Stages = [[]]
+        ends, held = [0], Held()
+        for (parent, use), container in zip(self.places, containers, strict=True):
+            if (own := _words(container, held, use)) is None:
+                return None
+            ends.append(end := ends[parent] + len(own))
+            stages += [[] for _ in range(end - len(stages))]
+            for level, addresses in enumerate(own, ends[parent]):
+                stages[level] += addresses
+        stages[0] += held.words()
+        held.keys[:] = [key for key in held.keys if type(key) is str or is_value(key)]  # the others have slots
+        self.held = held, *values
+        return stages
+
+
+def _words(value: Any, held: Held, use: DictUse) -> Stages | None:
+    if not issubclass(type(value), Tensor):
+        return container_layout.LAYOUT and container_layout.LAYOUT.words(value, held, use)
+    layout = object_layout.layout()
+    return layout.tensor_words(value) if layout and object_layout.can_watch(value) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,25 +76,22 @@ class StateCheck:
     def __init__(self, regions: list[WatchedRegion]) -> None:
         self._regions = regions
         self._stages: list[_Stage] = []
-        self._fast: list[tuple[NDArray[np.int64], bytes]] = []
+        self._fast: Witness = []
         self._unwatched = list(range(len(regions)))  # checked exactly on every call
         self._backoff = _SHORTEST_BACKOFF
         self._countdown = 1  # a graph that is used once never pays for its words
 
     def holds(self) -> bool:
-        for words, expected in self._fast:
-            if MEMORY[words].tobytes() != expected:
-                if not self._unwatch_changed():
-                    return False
-                break
+        if not (is_unchanged(self._fast) or self._unwatch_changed()):
+            return False
         if self._unwatched:
+            self._countdown -= 1
+            if not self._countdown:
+                self._watch_again()
             regions = self._regions
             for index in self._unwatched:
                 if regions[index].check() is None:
                     return False
-            self._countdown -= 1
-            if not self._countdown:
-                self._watch_again()
         return True
 
     def _unwatch_changed(self) -> bool:
@@ -81,76 +111,42 @@ class StateCheck:
         return True
 
     def _watch_again(self) -> None:
-        layout = object_layout.layout()
-        if layout is None or layout.dict_version is None:
-            return
         added: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        alive, unwatched = [], []
+        alive, watched, unwatched = [], [], []
         for index in self._unwatched:
             region = self._regions[index]
-            if (found := region.check()) is None:  # another thread got there first
+            if (found := region.check()) is None:
                 self._countdown = self._backoff
                 return
-            containers, region.values = found
-            if not all(object_layout.can_watch(each) for each in containers if isinstance(each, Tensor)):
+            if (own := region.words(*found)) is None:
                 unwatched.append(index)
                 continue
-            alive.append(containers)
-            for first, container in zip(region.stages, containers, strict=True):
-                for level, addresses in enumerate(layout.words(container), first):
-                    words, owners = added[level]
-                    words += addresses
-                    owners += [index] * len(addresses)
+            alive.append(found)
+            watched.append(region)
+            for level, addresses in enumerate(own):
+                words, owners = added[level]
+                words += addresses
+                owners += [index] * len(addresses)
         nothing = _Stage(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.uint64))
         stages = self._stages + [nothing] * (max(added, default=-1) + 1 - len(self._stages))
         for level, (words, owners) in added.items():
-            old, new = stages[level], _indices(words)
+            old, new = stages[level], indices(words)
             stages[level] = _Stage(
                 np.concatenate([old.words, new]),
                 np.concatenate([old.owners, np.array(owners, dtype=np.int64)]),
                 np.concatenate([old.expected, MEMORY[new]]),
             )
+        if any(region.check() is None for region in watched):  # another thread has changed it meanwhile
+            self._countdown = self._backoff
+            return
         self._set(stages)
         self._unwatched = unwatched
 
     def _set(self, stages: list[_Stage]) -> None:
-        self._stages = stages
-        self._fast = [(stage.words, stage.expected.tobytes()) for stage in stages if len(stage.words)]
-
-
-class TensorCheck:
-    """Checks the layouts and addresses of tensors that are the same objects on most calls: a cache, or weights."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._layouts = dynamo.tensor_check(tensors)
-        self._addresses = [tensor.data_ptr() for tensor in tensors]
-        self._items, self._ids = b"", set[int]()
-        self._stages: list[tuple[NDArray[np.int64], bytes]] = []
-        self._backoff, self._countdown = _SHORTEST_BACKOFF, 2
-
-    def holds(self, tensors: tuple[Tensor, ...], others: tuple[Any, ...]) -> bool:
-        """None of `tensors` may be among `others`."""
-        # The caller holds these objects, so their words are safe to read, whether or not they are those of last time.
-        if object_layout.items_of(tensors) == self._items:
-            for words, expected in self._stages:
-                if MEMORY[words].tobytes() != expected:
-                    break
-            else:
-                return self._ids.isdisjoint(map(id, others))
-        if [*map(Tensor.data_ptr, tensors)] != self._addresses or not self._layouts(*tensors):
-            return False
-        self._countdown -= 1
-        if not self._countdown:
-            self._countdown, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF)
-            self._watch(tensors)
-        return {*map(id, others)}.isdisjoint(map(id, tensors))
-
-    def _watch(self, tensors: tuple[Tensor, ...]) -> None:
-        if (layout := object_layout.layout()) is None or not all(map(object_layout.can_watch, tensors)):
-            return
-        stages = [_indices([*chain(*stage)]) for stage in zip(*map(layout.words, tensors), strict=True)]
-        self._stages = [(words, MEMORY[words].tobytes()) for words in stages]
-        self._items, self._ids = object_layout.items_of(tensors), {*map(id, tensors)}
+        self._stages, self._fast = stages, []
+        for stage in (stage for stage in stages if len(stage.words)):
+            words, firsts = np.unique(stage.words, return_index=True)  # the instances of a class share their keys
+            self._fast.append((words, stage.expected[firsts].tobytes()))
 
 
 class StorageCheck:
@@ -161,15 +157,10 @@ class StorageCheck:
         self.storages = [weakref.ref(storage, self._dead.append) for storage in storages]
         self._addresses = [storage.data_ptr() for storage in storages]
         layout = object_layout.layout()
-        self._words = None if layout is None else _indices([*chain(*map(layout.storage_words, storages))])
-        self._expected = b"" if self._words is None else MEMORY[self._words].tobytes()
+        self._words = None if layout is None else witness([[*chain(*map(layout.storage_words, storages))]])
 
     def first_moved(self) -> int | None:
-        if not self._dead and self._words is not None and MEMORY[self._words].tobytes() == self._expected:
+        if not self._dead and self._words is not None and is_unchanged(self._words):
             return None
         now = (None if (storage := reference()) is None else storage.data_ptr() for reference in self.storages)
         return next((at for at, address in enumerate(now) if address != self._addresses[at]), None)
-
-
-def _indices(addresses: list[int]) -> NDArray[np.int64]:
-    return np.array(addresses, dtype=np.int64) // WORD - 1

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from graphtrack.compat.nn_modules import unread_names
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe.children import attribute
 from graphtrack.observe.sites import is_installed, is_library
@@ -56,7 +57,7 @@ class Names:
         if id(code) in self.codes:
             return mentions
         self.codes[id(code)] = code
-        self.loaded |= mentions.loaded
+        self.loaded |= mentions.loaded - unread_names(code)
         self.called |= mentions.called
         self.assigned.update(mentions.stored, mentions.strings)
         self.mentioned.update(code.co_names, mentions.loaded)
