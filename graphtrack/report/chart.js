@@ -19,9 +19,17 @@ const chart = (() => {
     const models = new Map();
     model = (name) => models.get(name) ?? models.set(name, bokehDocument.get_model_by_name(name)).get(name);
     const area = document.getElementById("chart");
+    for (const plot of [model("curve"), model("storages")]) {
+      // A finger that drags has to scroll the page.
+      if (matchMedia("(pointer: coarse)").matches) plot.toolbar.tools.find((tool) => tool.active && tool.type === "BoxZoomTool").active = false;
+      if (area.clientWidth < 500) {
+        plot.left[0].axis_label = "";
+        plot.min_border_left = 64;
+      }
+    }
     area.addEventListener("pointerleave", () => (tooltip.hidden = true));
     area.addEventListener("pointermove", (event) => {
-      tooltip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - 480))}px`;
+      tooltip.style.left = `${Math.max(0, Math.min(event.clientX + 14, document.documentElement.clientWidth - Math.max(tooltip.offsetWidth, 460)))}px`;
       tooltip.style.top = `${Math.min(event.clientY + 14, innerHeight - 110)}px`;
     }, true);
   }
@@ -52,21 +60,41 @@ const chart = (() => {
     return height;
   }
 
-  // `next` has storages, pool segments, a curve, and the positions `left` and `right` to show.
-  function draw(next) {
+  // The address at a height of the chart, and the reverse. `spans` are packed, so they are in order.
+  function addressAt(height, spans) {
+    const span = spans.findLast((each) => each.bottom <= height);
+    return span ? span.address + height - span.bottom : 0;
+  }
+
+  function heightAt(address, spans) {
+    return spans.reduce((most, s) => (s.address <= address ? Math.max(most, s.bottom + Math.min(address - s.address, s.nbytes)) : most), 0);
+  }
+
+  // `next` has storages, pool segments, and the positions `left` and `right` to show. Returns the peak between those.
+  function draw(next, keepsZoom) {
+    const [steps, heights] = [model("steps"), model("storages").y_range];
+    const isZoomed = (range) => keepsZoom && (range.start !== range.reset_start || range.end !== range.reset_end);
+    const zoomedSteps = isZoomed(steps) && { start: steps.start, end: steps.end };
+    // Boxes move when their neighbours come and go, so a zoom is kept by address.
+    const zoomedAddresses = isZoomed(heights) && [heights.start, heights.end].map((height) => addressAt(height, scene.spans));
+
     const storages = next.storages.filter((storage) => storage.nbytes > 0);
-    const { x, y } = next.curve;
+    const [spans, curve] = [[...storages, ...next.segments], liveCurve(storages)];
+    const { x, y } = curve;
     let peak = 0;
     for (let i = 0; i < x.length && x[i] < next.right; i++) if (x[i] <= next.left || y[i] > y[peak]) peak = i;
-    scene = { ...next, height: pack([...storages, ...next.segments]), peak: { x: Math.max(x[peak], next.left), y: y[peak] } };
+    scene = { ...next, spans, curve, height: pack(spans), peak: { x: Math.max(x[peak], next.left), y: y[peak] } };
     drawn = new Set(storages);
+    painted = null;
     fill("segments", next.segments, { bottom: (s) => s.bottom, top: (s) => s.bottom + s.nbytes });
     const captures = [...run.captures.values()].filter((capture) => capture.left < capture.right);
     fill("captures", captures, { left: (c) => c.left, right: (c) => c.right, colour: (c) => (c.warmup ? "#f3f4f6" : "#e9f0f9") });
     fill("peak", [scene.peak], { x: (p) => p.x, y: (p) => p.y });
     fit();
-    select(selected);
-    return scene.peak.x;
+    if (zoomedSteps) steps.setv(zoomedSteps);
+    const [start, end] = zoomedAddresses ? zoomedAddresses.map((address) => heightAt(address, spans)) : [];
+    if (start < end) heights.setv({ start, end });
+    return scene.peak;
   }
 
   function highlight(matches) {
@@ -105,6 +133,7 @@ const chart = (() => {
   function select(storage) {
     selected = storage;
     fillBoxes("selected", drawn.has(storage) ? [storage] : []);
+    if (painted) ringTiny(viewport());
   }
 
   function frame(range, start, end) {
@@ -120,10 +149,19 @@ const chart = (() => {
 
   function zoomTo(storage) {
     if (!drawn.has(storage)) return;
-    const margin = Math.max(5, (storage.right - storage.left) / 2);
-    const [start, end] = [Math.max(0, storage.bottom - 2 * storage.nbytes), storage.bottom + 3 * storage.nbytes];
+    const margin = Math.max(1, (storage.right - storage.left) / 5);
+    const [start, end] = [Math.max(0, storage.bottom - storage.nbytes / 2), storage.bottom + 1.5 * storage.nbytes];
     model("storages").y_range.setv({ start, end: Math.min(end, 1.02 * scene.height) });
     model("steps").setv({ start: Math.max(0, storage.left - margin), end: Math.min(run.end, storage.right + margin) });
+  }
+
+  // Zooms out if the zoom leaves the storage off the chart.
+  function bringIntoView(storage) {
+    if (drawn.has(storage) && !isInView(storage, viewport())) fit();
+  }
+
+  function isInView(storage, { left, bottom, across, up }) {
+    return storage.left < left + across && storage.right > left && storage.bottom < bottom + up && storage.bottom + storage.nbytes > bottom;
   }
 
   // Labels follow the zoom: each stays in view, and is left out where it has no room.
@@ -133,25 +171,26 @@ const chart = (() => {
     for (const capture of run.captures.values()) {
       const x = Math.max(capture.left, view.left);
       const room = Math.floor(((Math.min(capture.right, view.left + view.across) - x) * view.xScale) / 7.5);
-      const text = capture.name.length <= room ? capture.name : shorten(capture.name.replace(/^.*?: /, ""), room);
-      if (room >= 7) labels.push({ x, y: top, text, align: "left" });
+      if (room >= 7) labels.push({ x, y: top, text: shorten(capture.name, room), align: "left" });
     }
     const align = scene.peak.x > view.left + view.across / 2 ? "right" : "left";
     labels.push({ x: scene.peak.x, y: 0.8 * top, text: `peak ${formatBytes(scene.peak.y)}`, align });
     fillLabels("curve labels", labels);
   }
 
-  function labelTrouble({ left, bottom, across, up }) {
+  function labelTrouble(view) {
+    const { left, bottom, across, up } = view;
     const gap = up / 16;
     const labels = [];
     for (const storage of [...layers.hazard.slice(0, 20), ...layers.pinned.slice(0, 20)]) {
       const [low, high] = [Math.max(storage.bottom, bottom), Math.min(storage.bottom + storage.nbytes, bottom + up)];
       const y = Math.min(Math.max((low + high) / 2, bottom + gap / 2), bottom + up - gap / 2);
-      const inView = low <= high && storage.left < left + across && storage.right > left;
-      if (!inView || labels.some((label) => Math.abs(label.y - y) < gap)) continue;
-      const what = storage.hazards.length ? `${storage.hazards[0]}: storage ${storage.id}` : `pinned by ${shorten(storage.reasons[0].path, 40)}`;
+      if (!isInView(storage, view) || labels.some((label) => Math.abs(label.y - y) < gap)) continue;
       const right = Math.min(storage.right, left + across);
-      const fitsLeft = right - left > across / 3;
+      const fitsLeft = right - left > across / 2;
+      const room = ((fitsLeft ? right - left : left + across - right) * view.xScale) / 6.5;
+      const name = shorten(storage.names[0] ?? storage.reasons[0]?.path ?? `storage ${storage.id}`, Math.max(16, Math.min(room - 22, 40)));
+      const what = storage.hazards.length ? `${storage.hazards[0].kind}: ${name}` : `pinned by ${name}`;
       // Beside a thin box, so as not to hide it.
       const shift = high - low > gap ? 0 : (y > bottom + up / 2 ? -0.85 : 0.85) * gap;
       const x = right + ((fitsLeft ? -1 : 1) * across) / 100;
@@ -166,8 +205,10 @@ const chart = (() => {
 
   // A hazard is as likely in 4 bytes as in 4 GiB.
   function ringTiny(view) {
-    const tiny = [...layers.hazard.slice(0, 200), ...layers.pinned.slice(0, 20)].filter((storage) => isThin(storage, view));
-    fill("rings", tiny, { x: (s) => (s.left + s.right) / 2, y: (s) => s.bottom + s.nbytes / 2, colour: (s) => run.layers[s.layer][0] });
+    const tiny = [...layers.hazard.slice(0, 200), ...layers.pinned.slice(0, 20), selected].filter((s) => drawn.has(s) && isThin(s, view));
+    const x = (s) => (Math.max(s.left, view.left) + Math.min(s.right, view.left + view.across)) / 2;
+    const colour = (s) => (["hazard", "pinned"].includes(s.layer) ? run.layers[s.layer][0] : "#111111");
+    fill("rings", tiny.filter((s) => isInView(s, view)), { x, y: (s) => s.bottom + s.nbytes / 2, colour });
   }
 
   // Not Bokeh's hit test, which has no tolerance: most storages are thinner than a pixel.
@@ -192,9 +233,9 @@ const chart = (() => {
     const life = storage.died === null ? `alive since step ${storage.born}` : `steps ${storage.born} to ${storage.died}`;
     tooltip.replaceChildren(
       element("b", {}, `storage ${storage.id}: ${formatBytes(storage.nbytes)}, ${storage.origin}`),
-      element("div", {}, `${storage.views[0]?.shape ?? "no view seen"}, ${life}`),
+      element("div", {}, storage.names.length > 0 && `${storage.reasons.length ? "held by" : "known as"} ${storage.names[0]}`),
+      element("div", {}, `${storage.shape || "no view seen"}, ${life}`),
       element("div", { class: "source" }, storage.bornAt && quoteSite(storage.bornAt)),
-      element("div", {}, storage.reasons.length > 0 && `held by ${storage.reasons[0].path}`),
     );
   }
 
@@ -214,5 +255,5 @@ const chart = (() => {
     return tick <= 0 ? (tick ? "" : "0") : formatBytes(tick, digits).replace(/(\.\d*?)0+ /, "$1 ").replace(". ", " ");
   }
 
-  return { start, draw, highlight, select, fit, zoomTo, repaintSoon, hover, tap, stepAt, bytesAt };
+  return { start, draw, highlight, select, fit, zoomTo, bringIntoView, repaintSoon, hover, tap, stepAt, bytesAt };
 })();

@@ -1,4 +1,4 @@
-// The embedded rows as linked objects, and the helpers that turn them into elements.
+// The embedded rows as linked objects, and the phrases that the page prints of them.
 "use strict";
 
 const run = (() => {
@@ -6,9 +6,9 @@ const run = (() => {
   const byId = (items) => new Map(items.map((item) => [item.id, item]));
   const sites = data.sites.map(([name, file, func, text]) => ({ name, file, func, text }));
   const storages = byId(
-    data.storages.map(([id, device, address, nbytes, origin, born, died, left, right, bornAt, diedAt, pool, owner, capture, verb]) => ({
-      id, device, address, nbytes, origin, born, died, left, right, pool, owner, capture, verb,
-      bornAt: sites[bornAt], diedAt: sites[diedAt], layer: origin, bottom: 0, views: [], reasons: [], pin: null, hazards: [],
+    data.storages.map(([id, device, address, nbytes, origin, born, died, left, right, bornAt, diedAt, pool, owner, verb, shape, names]) => ({
+      id, device, address, nbytes, origin, born, died, left, right, pool, owner, verb, shape, names,
+      bornAt: sites[bornAt], diedAt: sites[diedAt], layer: origin, bottom: 0, views: [], ops: [], reasons: [], pin: null, hazards: [],
     })),
   );
   const views = byId(
@@ -17,70 +17,51 @@ const run = (() => {
     })),
   );
   const captures = byId(
-    data.captures.map(([id, name, warmup, pool]) => ({ id, name, warmup, pool, left: Infinity, right: -Infinity })),
+    data.captures.map(([id, name, warmup, pool, site, replays, inputs, plan]) => ({
+      id, name, warmup, pool, site: sites[site], replays, inputs, plan, left: Infinity, right: -Infinity, opCount: 0, storages: new Set(),
+    })),
   );
   const ops = data.ops.map(([step, name, site, capture, reads, writes, aliases]) => ({
     step, name, site: sites[site], capture, reads, writes, aliases,
   }));
+  const hazards = data.hazards.map(([storage, capture, kind, message, names]) => ({ storage: storages.get(storage), capture, kind, message, names }));
 
   for (const view of views.values()) view.storage.views.push(view);
   for (const [id, path, site, view] of data.reasons) {
     storages.get(id).reasons.push({ path, site: sites[site], view: views.get(view) });
   }
-  for (const [id, sentence] of data.pins) Object.assign(storages.get(id), { pin: sentence, layer: "pinned" });
-  for (const [id, kind] of data.hazards.filter(([id]) => id !== null)) {
-    storages.get(id).hazards.push(kind);
-    storages.get(id).layer = "hazard";
+  for (const [id, sentence, isTiny] of data.pins) Object.assign(storages.get(id), { pin: sentence }, isTiny && { layer: "pinned" });
+  for (const hazard of hazards.filter((hazard) => hazard.storage)) {
+    hazard.storage.hazards.push(hazard);
+    hazard.storage.layer = "hazard";
   }
   ops.forEach((op, index) => {
     const capture = captures.get(op.capture);
-    if (capture) Object.assign(capture, { left: Math.min(capture.left, index + 0.5), right: index + 2 });
+    if (capture) Object.assign(capture, { left: Math.min(capture.left, index + 0.5), right: index + 2, opCount: capture.opCount + 1 });
+    for (const id of [...op.reads, ...op.writes, ...op.aliases]) {
+      const { storage } = views.get(id);
+      if (storage.ops.at(-1) !== op) storage.ops.push(op);
+      capture?.storages.add(storage);
+    }
   });
 
+  const urgency = (storage) => (storage.hazards.length ? 3 : storage.layer === "pinned" ? 2 : storage.pin ? 1 : 0);
+  const ranked = [...storages.values()].sort((a, b) => urgency(b) - urgency(a) || b.nbytes - a.nbytes);
   const { devices, end, layers, plots, words } = data;
-  return { storages, views, ops, captures, pools: byId(data.pools), devices, end, layers, plots, words };
+  return { storages, ranked, views, ops, captures, hazards, sites, pools: byId(data.pools), devices, end, layers, plots, words };
 })();
 
-function formatBytes(nbytes, digits = 1) {
-  let unit = 0;
-  for (; Math.abs(nbytes) >= 1024 && unit < 5; unit++) nbytes /= 1024;
-  return `${nbytes.toFixed(unit ? digits : 0)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][unit]}`;
-}
-
-function plural(count, noun) {
-  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-}
-
-function shorten(text, length) {
-  const half = (length - 1) >> 1;
-  return text.length <= length ? text : `${text.slice(0, half)}…${text.slice(-half)}`;
-}
-
-// Strings become text nodes. Nothing on this page is built from markup, so a dump's names cannot become any.
-function element(tag, attributes, ...children) {
-  const isSvg = ["svg", "g", "rect", "text", "path", "title"].includes(tag);
-  const node = isSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter(Boolean));
-  return node;
-}
-
-// Messages mark names with backticks.
-function withCode(sentence) {
-  const parts = sentence.split("`");
-  return parts.length % 2 ? parts.map((part, i) => (i % 2 ? element("code", {}, part) : part)) : [sentence];
-}
-
-function swatch(layer) {
-  const [fill, outline] = run.layers[layer];
-  return element("span", { class: "swatch", style: `background: ${fill}; border-color: ${outline}` });
-}
-
-function quoteSite(site) {
-  if (!site) return [element("span", { class: "faint" }, "an unknown line")];
-  return [element("b", { title: `${site.file}, in ${site.func}` }, site.name), element("code", {}, site.text)];
-}
-
-function touchedBy(op) {
-  return [...op.reads, ...op.writes, ...op.aliases].map((id) => run.views.get(id).storage);
-}
+// The details print these, and the search looks through them.
+const describe = {
+  title: (storage) => `Storage ${storage.id}: ${formatBytes(storage.nbytes)}`,
+  place: ({ device, address, pool }) => `${device} at 0x${address.toString(16)}${pool === null ? "" : `, in pool ${pool}`}`,
+  birth: (storage) => `${storage.verb} at step ${storage.born}`,
+  death: (storage) => (storage.died === null ? "still alive at the end" : `freed at step ${storage.died}`),
+  view: ({ shape, strides, offset }) => `${shape}, strides [${strides.join(", ")}]${offset ? `, offset ${offset}` : ""}`,
+  use(op, storage) {
+    const verbs = [["reads", op.reads], ["writes", op.writes], ["views", op.aliases]].filter(([, ids]) => ids.some((id) => run.views.get(id).storage === storage));
+    return `step ${op.step}: ${op.name} ${verbs.map(([verb]) => verb).join(" and ")} it`;
+  },
+  pool: ({ id, reserved, needed, spare }) =>
+    `Pool ${id} reserves ${formatBytes(reserved)} and needed ${formatBytes(needed)} at most${spare ? `: ${formatBytes(spare)} was not needed` : ""}.`,
+};

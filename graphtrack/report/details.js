@@ -1,4 +1,4 @@
-// The panel for one storage: its lines, who holds it, its views and its ops.
+// The panel: one storage with its lines, holders, views and ops; or one pool; or one graph.
 "use strict";
 
 const details = (() => {
@@ -10,6 +10,7 @@ const details = (() => {
     blob: "memory that PyTorch did not allocate",
   };
   const DRAWN_HOLDERS = 3;
+  const panel = document.getElementById("details");
 
   function source(label, site) {
     return element("div", { class: "source" }, element("span", { class: "label" }, label), site && quoteSite(site));
@@ -72,20 +73,9 @@ const details = (() => {
     const title = element("h4", {}, "Why it is alive");
     if (!storage.reasons.length) return [title, element("p", {}, run.words.noHolder)];
     // The drawing has room for a few short names.
-    const complete = storage.reasons.length === 1 && storage.reasons[0].path.length < 46;
-    const line = (reason) => element("div", {}, element("code", {}, reason.path), element("span", { class: "faint" }, ` holds ${reason.view.shape}`));
+    const complete = storage.reasons.length === 1 && storage.reasons[0].path === storage.names[0];
+    const line = (reason) => element("div", {}, code(reason.path), element("span", { class: "faint" }, ` holds ${reason.view.shape}`));
     return [title, holderGraph(storage), ...section(plural(storage.reasons.length, "holder"), complete ? [] : storage.reasons, line)];
-  }
-
-  function uses(storage) {
-    const own = new Set(storage.views.map((view) => view.id));
-    const found = [];
-    for (const op of run.ops) {
-      const has = (ids) => ids.some((id) => own.has(id));
-      const verbs = [has(op.reads) && "reads", has(op.writes) && "writes", has(op.aliases) && "views"].filter(Boolean);
-      if (verbs.length) found.push([`step ${op.step}: ${op.name} ${verbs.join(" and ")} it`, op.site]);
-    }
-    return found;
   }
 
   function sharers(storage) {
@@ -96,29 +86,93 @@ const details = (() => {
       && overlap(other.left, other.right, storage.left, storage.right));
   }
 
-  function show(storage) {
-    const place = `${storage.device} at 0x${storage.address.toString(16)}${storage.pool === null ? "" : `, in pool ${storage.pool}`}`;
-    const zoom = element("button", { style: "float: right" }, "Zoom to it");
-    zoom.addEventListener("click", () => chart.zoomTo(storage));
-    const link = (other) => element("button", { "data-storage": other.id }, `storage ${other.id}, ${formatBytes(other.nbytes)}`);
-    const view = (v) => source(`${v.shape}, strides [${v.strides.join(", ")}]${v.offset ? `, offset ${v.offset}` : ""}`, v.madeAt);
-    const ops = uses(storage);
-    document.getElementById("details").replaceChildren(element("div", {},
-      storage.nbytes > 0 && zoom,
-      element("h2", {}, swatch(storage.layer), `Storage ${storage.id}: ${formatBytes(storage.nbytes)}`),
-      element("p", { class: "faint" }, `${storage.origin}: ${ORIGINS[storage.origin]}`, element("br", {}), place),
-      [...new Set(storage.hazards)].map((kind) => element("p", { class: "note hazard" }, `It has a hazard: ${kind}. See the top of the page.`)),
+  function storageLink(storage) {
+    const name = storage.names[0] ?? storage.bornAt?.name;
+    return element("button", { class: "link", "data-storage": storage.id }, `storage ${storage.id}, ${formatBytes(storage.nbytes)}`, name && [" ", code(name)]);
+  }
+
+  function graphLink(capture) {
+    return element("button", { class: "link", "data-capture": capture.id }, code(capture.name));
+  }
+
+  function poolLink(id) {
+    return run.pools.has(id) && element("button", { class: "link", "data-pool": id }, `pool ${id}`);
+  }
+
+  function hazardNotes(hazards) {
+    return section(plural(hazards.length, "hazard"), hazards, ({ message }) => element("p", { class: "note hazard" }, withCode(message.split("\n")[0])));
+  }
+
+  function fill(title, ...content) {
+    const close = element("button", { class: "close", "data-close": "" }, "Close");
+    panel.replaceChildren(element("div", {}, element("h2", {}, close, title), content));
+    panel.scrollTop = 0;
+  }
+
+  function showStorage(storage) {
+    const zoom = storage.nbytes > 0 && element("button", { "data-zoom": storage.id }, "Zoom to it");
+    const graphs = new Set(storage.ops.map((op) => run.captures.get(op.capture)).filter(Boolean));
+    const [name, ...otherNames] = storage.names;
+    const heldAs = (path) => storage.reasons.find((reason) => reason.path === path)?.view.shape;
+    const isPart = heldAs(name) && heldAs(name) !== storage.shape && !storage.shape.startsWith("viewed");
+    // Each graph has its own record of the same view.
+    const views = [...new Map(storage.views.map((view) => [describe.view(view) + view.madeAt?.name, view])).values()];
+    fill([zoom, swatch(storage.layer), describe.title(storage)],
+      element("p", {}, name && [code(name), " "], element("span", { class: "faint" }, isPart && "is a view of ", storage.shape)),
+      element("p", { class: "faint" }, `${storage.origin}: ${ORIGINS[storage.origin]}`, element("br", {}), describe.place(storage)),
+      hazardNotes(storage.hazards),
       storage.pin && element("p", { class: "note pinned" }, withCode(`${storage.pin}.`)),
       storage.owner && element("p", {}, `Its bytes belong to ${storage.owner}.`),
       holding(storage),
+      section("Also known as", otherNames.filter((other) => !heldAs(other)), (other) => element("div", {}, code(other))),
       element("h4", {}, "Life"),
-      source(`${storage.verb} at step ${storage.born}`, storage.bornAt),
-      storage.died === null ? element("div", { class: "faint" }, "still alive at the end") : source(`freed at step ${storage.died}`, storage.diedAt),
-      section("Shares bytes with", sharers(storage), link),
-      section(plural(storage.views.length, "view"), storage.views, view),
-      section(plural(ops.length, "op"), ops, ([label, site]) => source(label, site)),
-    ));
+      source(describe.birth(storage), storage.bornAt),
+      source(describe.death(storage), storage.diedAt),
+      section("Shares bytes with", sharers(storage), storageLink),
+      section(plural(views.length, "view"), views, (view) => source(describe.view(view), view.madeAt)),
+      section(plural(storage.ops.length, "op"), storage.ops, (op) => source(describe.use(op, storage), op.site)),
+      section("Used by", [...graphs], graphLink),
+      section("Lies in", run.pools.has(storage.pool) ? [storage.pool] : [], poolLink),
+    );
   }
 
-  return { show };
+  function showPool(pool) {
+    fill(`Pool ${pool.id} on ${pool.device}`,
+      element("p", {}, describe.pool(pool)),
+      section("Why it reserves more", pool.waste, (sentence) => element("p", {}, sentence)),
+      section("Used by", [...run.captures.values()].filter((capture) => capture.pool === pool.id), graphLink),
+      section("At its peak", pool.atPeak.map((id) => run.storages.get(id)), storageLink),
+    );
+  }
+
+  function showGraph(capture) {
+    const line = (text) => element("div", {}, code(text));
+    const named = [...capture.storages].filter((storage) => storage.names.length).sort((a, b) => b.nbytes - a.nbytes);
+    fill(code(capture.name),
+      element("p", {}, `${plural(capture.opCount, "op")}, ${plural(capture.replays, "replay")}`),
+      hazardNotes(run.hazards.filter((hazard) => hazard.capture === capture.id)),
+      source("recorded at", capture.site),
+      section("Given", capture.inputs, line),
+      section("Plan", capture.plan, line),
+      section("Named storages", named, storageLink),
+      section("Allocates in", run.pools.has(capture.pool) ? [capture.pool] : [], poolLink),
+    );
+  }
+
+  // `hazards` are those that a search found and that have no storage.
+  function showNothing(reason, hazards = []) {
+    fill("No storage", element("p", {}, reason), hazardNotes(hazards));
+  }
+
+  // The answer to a click, where the panel is out of sight or already showed what was asked for.
+  function raise() {
+    panel.classList.add("raised");
+    panel.animate({ borderColor: ["#2f5a8a", "#d5dae1"] }, 900);
+  }
+
+  function lower() {
+    panel.classList.remove("raised");
+  }
+
+  return { showStorage, showPool, showGraph, showNothing, raise, lower };
 })();

@@ -1,182 +1,183 @@
-// The controls: filters choose what is charted, the search picks out part of that, and a click selects one storage.
+// Every action makes a new state, and `render` makes the whole page agree with it.
+// Filters choose what is charted, the search picks out part of that, and the panel shows one of what is left.
 "use strict";
 
 (async () => {
-  const ROWS = 25;
   const control = (id) => document.getElementById(id);
-  const urgency = (storage) => ["pinned", "hazard"].indexOf(storage.layer);
-  const ranked = [...run.storages.values()].sort((a, b) => urgency(b) - urgency(a) || b.nbytes - a.nbytes);
-  const hiddenLayers = new Set();
-  let charted = [];
-  let listed = [];
-  let selected = null;
-  let peakPosition = 0;
+  const admitted = (storages, active) => storages.filter((storage) => active.every((filter) => filter.admits(storage)));
+  let state = null;
+  // What `render` derives from the state.
+  let [charted, peak, found, way, active, listed, excluded, selected] = [];
+  let typing;
 
-  function fillControls() {
-    const options = (id, choices) => {
-      for (const [value, text] of choices) control(id).append(element("option", { value }, text));
-      control(id).parentElement.hidden = choices.length < 2;
-    };
-    options("device", run.devices.map((device, index) => [index, device.name]));
-    options("capture", [["", "all"], ...[...run.captures.values()].map((capture) => [capture.id, capture.name])]);
-    options("pool", [["", "all"], ...[...run.pools.values()].map((pool) => [pool.id, `pool ${pool.id}`])]);
-    const present = new Set(ranked.map((storage) => storage.layer));
-    for (const layer of Object.keys(run.layers).reverse().filter((layer) => present.has(layer))) {
-      const box = element("input", { type: "checkbox", checked: "", value: layer });
-      box.addEventListener("change", () => {
-        hiddenLayers[box.checked ? "delete" : "add"](layer);
-        filter();
-      });
-      const name = { external: "external (weights, caches)", pinned: "pinned by a view" }[layer] ?? layer;
-      control("legend").append(element("label", {}, box, swatch(layer), name));
-    }
-    if (run.pools.size) {
-      control("legend").append(element("label", {}, element("span", { class: "swatch", style: "background: #f1ecdc; border-color: #cfc6a5" }), "reserved by a pool"));
-    }
+  function render(next) {
+    const previous = state;
+    const changed = (...keys) => !previous || keys.some((key) => previous[key] !== next[key]);
+    clearTimeout(typing);
+    state = next;
+    filters.show(state);
+    const [capture, pool] = [filters.chosen(state.capture, run.captures), filters.chosen(state.pool, run.pools)];
+    if (changed("device", "capture", "pool", "hide")) drawChart(capture, pool, !changed("device", "capture", "pool"));
+    if (changed("search")) found = state.search.trim() ? search(state.search) : null;
+    if (changed("device", "capture", "pool", "hide", "when", "search", "way", "sort")) list(pool);
+
+    const clicked = filters.chosen(state.storage, run.storages);
+    selected = charted.includes(clicked) ? clicked : found || !(pool || capture) ? listed[0] : undefined;
+    chart.select(selected);
+    table.select(selected);
+    if (selected) details.showStorage(selected);
+    else if (found) details.showNothing(way ? "The filters hide all that matches." : "Nothing matches the search.", found.hazards);
+    else if (capture) details.showGraph(capture);
+    else if (pool) details.showPool(pool);
+    else details.showNothing(run.ranked.length ? "The filters hide them all." : "This recording has no storages.");
+    for (const row of document.querySelectorAll("tr[data-pool]")) row.classList.toggle("selected", row.dataset.pool === state.pool);
   }
 
-  function chosen(id, items) {
-    return control(id).value === "" ? undefined : items.get(Number(control(id).value));
-  }
-
-  function showDevice(name) {
-    const index = run.devices.findIndex((device) => device.name === name);
-    if (index >= 0) control("device").value = index;
-  }
-
-  function filter() {
-    const device = run.devices[control("device").value] ?? { x: [0, 1], y: [0, 0] };
-    const capture = chosen("capture", run.captures);
-    const pool = chosen("pool", run.pools);
-    const touched = new Set(capture ? run.ops.filter((op) => op.capture === capture.id).flatMap(touchedBy) : []);
-    charted = ranked.filter((storage) =>
-      storage.device === device.name && !hiddenLayers.has(storage.layer) && (!pool || storage.pool === pool.id)
-      && (!capture || storage.capture === capture.id || touched.has(storage)));
-    const pools = pool ? [pool] : [...run.pools.values()].filter((each) => !capture || each.id === capture.pool);
-    const segments = pools.filter((each) => each.device === device.name).flatMap((each) => each.segments);
+  function drawChart(capture, pool, keepsZoom) {
+    charted = admitted(run.ranked, filters.charting(state));
+    // Empty segments would dwarf a small run's storages, so only a pool's own view has them.
+    const isUsed = ({ address, nbytes }) => charted.some((s) => address <= s.address && s.address < address + nbytes);
+    const inUse = () => [...run.pools.values()].filter((each) => each.device === state.device).flatMap((each) => each.segments).filter(isUsed);
+    const segments = filters.hidden(state).includes("reserved") ? [] : (pool?.segments ?? inUse());
     const { left, right } = capture && capture.left < capture.right ? capture : { left: 0, right: run.end };
-    peakPosition = chart.draw({ storages: charted, segments, curve: pool ?? device, left, right });
-    search();
+    peak = chart.draw({ storages: charted, segments, left, right }, keepsZoom);
+    control("peak").textContent = `What is charted peaks at ${formatBytes(peak.y)}.`;
   }
 
-  function matching(query) {
-    const has = (text) => text.toLowerCase().includes(query);
-    // `model.py:4` is not a way to ask for line 41.
-    const isLine = /:\d+$/.test(query);
-    const at = (site) => site && (isLine ? `${site.file}:${site.name.split(":").at(-1)}`.toLowerCase().endsWith(query) : has(site.name) || has(site.text));
-    const id = /^(?:storage )?(\d+)$/.exec(query);
-    if (id && run.storages.has(Number(id[1]))) return new Set([run.storages.get(Number(id[1]))]);
-    const found = new Set(run.ops.filter((op) => has(op.name)).flatMap(touchedBy));
-    for (const s of ranked) {
-      if (s.layer === query || at(s.bornAt) || s.reasons.some((r) => has(r.path)) || s.views.some((v) => has(v.shape) || at(v.madeAt))) found.add(s);
+  function list(pool) {
+    way = found?.ways.find((each) => each.name === state.way) ?? found?.ways[0];
+    active = [...filters.charting(state), ...filters.timing(state, peak.x)];
+    const matches = found ? (way?.storages ?? []) : run.ranked;
+    listed = admitted(matches, active);
+    const isListed = new Set(listed);
+    excluded = matches.filter((storage) => !isListed.has(storage));
+    chart.highlight((storage) => isListed.has(storage));
+    table.show(listed, state.sort);
+    control("count").replaceChildren(element("span", {}, tellMatches(), tellExcluded(), tellOtherWays(), pool && element("div", {}, describe.pool(pool))));
+  }
+
+  function tellMatches() {
+    if (found && !way) {
+      const hazards = found.hazards.length ? `, but ${plural(found.hazards.length, "hazard")} with no storage ${found.hazards.length > 1 ? "do" : "does"}` : "";
+      return element("b", { class: "warning" }, `No storage matches “${shorten(state.search.trim(), 60)}”${hazards}.`);
     }
-    return found;
+    return element("b", {}, `${listed.length.toLocaleString("en")} of ${plural(run.ranked.length, "storage")}${way ? `, by ${way.name}` : ""}.`);
   }
 
-  function search() {
-    const query = control("search").value.trim().toLowerCase();
-    const found = query ? matching(query) : null;
-    const when = control("when").value;
-    const isAlive = (s) => (when === "peak" ? s.left <= peakPosition && peakPosition < s.right : when !== "end" || s.died === null);
-    const matches = (storage) => (!found || found.has(storage)) && isAlive(storage);
-    chart.highlight(matches);
-    listed = charted.filter(matches);
-    const elsewhere = found ? found.size - charted.filter((storage) => found.has(storage)).length : 0;
-    control("count").textContent = `${listed.length.toLocaleString("en")} of ${plural(ranked.length, "storage")}.`
-      + (elsewhere ? ` ${elsewhere.toLocaleString("en")} more found outside the filters; press Enter to go there.` : "");
-    control("rows").replaceChildren();
-    listMore(ROWS);
-    if (found && listed.length && !listed.includes(selected)) select(listed[0]);
+  function tellExcluded() {
+    if (!excluded.length) return null;
+    const names = active.filter((filter) => !excluded.every(filter.admits)).map((filter) => filter.name);
+    const sentence = `${excluded.length.toLocaleString("en")} more ${found ? "found " : ""}outside the filters (${names.join(", ")}).`;
+    const [{ device }] = nearestExcluded();
+    const button = element("button", { "data-excluded": "" }, device === state.device ? "Show them" : `Go to ${device}`);
+    return [" ", element("span", { class: found ? "warning" : "faint" }, sentence), " ", button];
   }
 
-  function listMore(count) {
-    const rows = control("rows");
-    for (const storage of listed.slice(rows.children.length, rows.children.length + count)) {
-      const holder = storage.reasons.length ? element("code", {}, storage.reasons[0].path) : element("span", { class: "faint" }, storage.died === null ? "unknown" : "freed");
-      rows.append(element("tr", { "data-storage": storage.id, tabindex: 0, class: storage === selected ? "selected" : "" },
-        element("td", { class: "tight" }, String(storage.id)),
-        element("td", { class: "figure" }, formatBytes(storage.nbytes)),
-        element("td", { class: "tight" }, swatch(storage.layer), storage.layer),
-        element("td", {}, holder, storage.reasons.length > 1 && ` +${storage.reasons.length - 1}`),
-        element("td", {}, quoteSite(storage.bornAt)),
-      ));
-    }
-    control("more").hidden = rows.children.length === listed.length;
+  function tellOtherWays() {
+    const others = found?.ways.filter((each) => each !== way) ?? [];
+    const button = ({ name, storages }) => [" ", element("button", { "data-way": name }, `${name} (${storages.length.toLocaleString("en")})`)];
+    return others.length > 0 && [element("span", { class: "faint" }, " Or by"), others.map(button)];
+  }
+
+  // The chart has room for one device.
+  function nearestExcluded() {
+    const { device } = excluded.find((storage) => storage.device === state.device) ?? excluded[0];
+    return excluded.filter((storage) => storage.device === device);
+  }
+
+  function showExcluded() {
+    render({ ...filters.admitting(state, active, nearestExcluded()), storage: "" });
   }
 
   function select(storage) {
-    if (!charted.includes(storage)) {
-      showDevice(storage.device);
-      control("capture").value = control("pool").value = "";
-      hiddenLayers.clear();
-      for (const box of control("legend").querySelectorAll("input")) box.checked = true;
-      filter();
-    }
-    selected = storage;
-    chart.select(storage);
-    details.show(storage);
-    for (const row of control("rows").children) row.classList.toggle("selected", row.dataset.storage === String(storage.id));
+    const isFound = !found || way?.storages.includes(storage);
+    render({ ...filters.admitting(state, active, [storage]), ...(!isFound && { search: "", way: "" }), storage: String(storage.id) });
+    chart.bringIntoView(storage);
+    details.raise();
   }
 
-  function choosePool() {
-    const pool = chosen("pool", run.pools);
-    if (pool) showDevice(pool.device);
-    filter();
+  // A dimmed box may be looked at with the search left as it is: each double-click starts with a click.
+  function tap(storage) {
+    render({ ...state, storage: String(storage.id) });
+    details.raise();
   }
 
-  function activate(target) {
-    const link = target.closest("[data-storage], [data-pool]");
-    if (link?.dataset.storage) {
-      select(run.storages.get(Number(link.dataset.storage)));
-      control("details").scrollIntoView({ block: "nearest" });
-    } else if (link) {
-      control("pool").value = link.dataset.pool;
-      choosePool();
-      control("chart").parentElement.scrollIntoView({ block: "nearest" });
-    }
+  function choose(key, value) {
+    if (key === "hide") render({ ...state, hide: value });
+    else if (key === "when") render({ ...state, when: value, storage: "" });
+    else render(filters.choosing(state, key, value));
   }
 
-  for (const node of document.querySelectorAll("h2 small, .card h3")) node.lastChild.replaceWith(...withCode(node.lastChild.textContent));
-  fillControls();
-  await chart.start(select);
-  if (ranked.length) {
-    select(ranked[0]);
-  } else {
-    filter();
-    control("details").append("This recording has no storages.");
+  // A link to a pool or a graph asks for all of it.
+  function open(key, value) {
+    render(filters.choosing({ ...state, search: "", way: "", capture: "", pool: "" }, key, value));
+    details.raise();
+    scrollToChart();
   }
 
-  let typing;
+  // As much of the chart's panel as fits, and its boxes in any case.
+  function scrollToChart() {
+    for (const id of ["explorer", "boxes"]) control(id).scrollIntoView({ block: "nearest" });
+  }
+
+  function searchNow() {
+    if (control("search").value === state.search) return;
+    render({ ...state, search: control("search").value, way: "", storage: "" });
+    if (found) chart.bringIntoView(selected);
+  }
+
+  // By the `data-` attribute of what was clicked.
+  const ACTIONS = {
+    storage(id, target) {
+      select(run.storages.get(Number(id)));
+      // A row stays where it is, so that the next can be clicked. The panel is beside it or under it.
+      if (target.matches("tr")) target.scrollIntoView({ block: "nearest" });
+      else scrollToChart();
+    },
+    zoom(id) {
+      chart.zoomTo(run.storages.get(Number(id)));
+      scrollToChart();
+    },
+    way(name) {
+      render({ ...state, way: name, storage: "" });
+      chart.bringIntoView(selected);
+    },
+    pool: (id) => open("pool", id),
+    capture: (id) => open("capture", id),
+    sort: (id) => render({ ...state, sort: table.orderAfter(state.sort, id) }),
+    excluded: showExcluded,
+    close: details.lower,
+  };
+
+  function activate(clicked) {
+    const target = clicked.closest("button, tr");
+    for (const [name, value] of Object.entries(target?.dataset ?? {})) ACTIONS[name](value, target);
+  }
+
+  for (const node of document.querySelectorAll("h2 small, .card h3, h2.pinned:not(:has(small))")) node.lastChild.replaceWith(...withCode(node.lastChild.textContent));
+  for (const node of document.querySelectorAll(".card .source code")) node.replaceWith(code(node.textContent));
+  await chart.start(tap);
+  filters.build(choose);
+  // Something may have been typed while the chart was loading.
+  render({ ...filters.fromAddress(), ...(control("search").value && { search: control("search").value }) });
+
   control("search").addEventListener("input", () => {
     clearTimeout(typing);
-    typing = setTimeout(search, ranked.length > 5000 ? 250 : 0);
+    if (run.ranked.length > 5000) typing = setTimeout(searchNow, 250);
+    else searchNow();
   });
   control("search").addEventListener("keydown", (event) => {
-    const query = control("search").value.trim().toLowerCase();
-    if (event.key !== "Enter" || !query) return;
-    const found = matching(query);
-    const inChart = new Set(charted);
-    const first = ranked.find((storage) => found.has(storage) && !inChart.has(storage));
-    if (first) select(first);
+    if (event.key !== "Enter") return;
+    searchNow();
+    if (found && excluded.length) showExcluded();
+    details.raise();
+    control("count").scrollIntoView({ block: "nearest" });
   });
-  control("device").addEventListener("change", () => {
-    control("pool").value = "";
-    filter();
-  });
-  control("capture").addEventListener("change", () => {
-    filter();
-    const capture = chosen("capture", run.captures);
-    const [used] = charted.length ? [] : run.ops.filter((op) => op.capture === capture?.id).flatMap(touchedBy);
-    if (!used) return;
-    control("pool").value = "";
-    showDevice(used.device);
-    filter();
-  });
-  control("pool").addEventListener("change", choosePool);
-  control("when").addEventListener("change", search);
-  control("more").addEventListener("click", () => listMore(4 * ROWS));
   document.addEventListener("click", (event) => activate(event.target));
   document.addEventListener("keydown", (event) => event.key === "Enter" && event.target.matches("tr") && activate(event.target));
+  addEventListener("hashchange", () => render(filters.fromAddress()));
+  // A page that the browser kept for Back comes with its state, and perhaps with its controls reset.
+  addEventListener("pageshow", () => setTimeout(() => filters.show(state)));
   // The second frame starts once the first, which draws the chart, is on the screen.
   requestAnimationFrame(() => requestAnimationFrame(() => (document.body.dataset.ready = "true")));
 })();

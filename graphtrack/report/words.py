@@ -15,7 +15,7 @@ NO_HOLDER = "No Python name leads to it. C++ code, another thread or the graph i
 _MOST_NAMES = 3
 _CAUSES: dict[Cause, str] = {
     "rounding": "was never used: the allocator reserves whole segments ({segments})",
-    "unseen": "is in segments where this dump has no storage: other graphs or a library used them",
+    "unseen": "is in segments where this dump has no storage: other graphs used them, or a library such as cuBLAS",
     "small_blocks": "is free at the peak in segments for blocks of up to 1 MiB, which larger blocks cannot use",
     "capture_order": "is in earlier graphs' segments, too small for a later graph's blocks. Capture the largest first",
     "gaps": "is free at the peak in blocks that were too small, or too far apart, for what came next",

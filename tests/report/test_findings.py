@@ -10,6 +10,7 @@ import graphtrack
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.records import Capture, Hazard, Holder, Op, Pool, Recording, Segment, Storage, View
 from graphtrack.liveness.waste import pool_waste
+from graphtrack.report.shapes import describe_shapes
 
 MIB = 2**20
 STALE = Hazard("stale", "`decode` has baked in `settings.scale`, which was 1.0 and is 2.0.\nCapture again.", None, 2)
@@ -93,6 +94,17 @@ def test_weights_go_by_their_names_even_once_the_model_is_gone(served, dump):
     assert "runner.layers[*].weight" in served("summary", dump).stdout
     served("export", "dot", dump, "-o", "dot")
     assert "runner.layers[1].weight" in Path("dot").read_text()
+
+
+@pytest.mark.parametrize("name", ["shared", "gone"])
+def test_a_weight_that_ops_see_transposed_has_its_own_shape(runner_runs, name):
+    recording = runner_runs[name].recording
+    shapes = describe_shapes(recording)
+    by_name = {storage.names[0]: shapes[storage.id] for storage in recording.storages if storage.names}
+    assert by_name["runner.head.weight"] == "float32[1024, 64]"
+    assert by_name["runner.workspace"] == "float32[64, 1024]"
+    # Once it is gone, only slices of it are on record.
+    assert by_name["runner.tokens"] == ("viewed as " if name == "gone" else "") + "float32[8, 16, 64]"
 
 
 def test_diff_names_the_weight_that_grew(cli, run):
