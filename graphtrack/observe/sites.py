@@ -58,6 +58,12 @@ def is_library(filename: str) -> bool:
     return is_generated(filename) or (filename.startswith(_STANDARD) and not is_installed(filename))
 
 
+@functools.lru_cache(maxsize=8192)
+def is_own(filename: str) -> bool:
+    """Whether the user can be asked to edit the file."""
+    return not (is_library(filename) or is_installed(filename))
+
+
 @functools.lru_cache(maxsize=_REMEMBERED)
 def site_at(file: str, line: int, function: str) -> Site:
     return Site(file, line, function, linecache.getline(file, line).strip())

@@ -28,7 +28,7 @@ from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.guards.conditions import MISS
 from graphtrack.replay.guards.fingerprint import Fingerprint
 from graphtrack.replay.history import WARM_UP, History
-from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.obstacle import Obstacle, code_of
 from graphtrack.replay.options import Options
 from graphtrack.replay.pipeline import capture_graph, refusal
 from graphtrack.replay.recapture_policy import WarmState
@@ -298,6 +298,7 @@ class Dispatcher:
         if isinstance(why, Obstacle) and why is not self._last_refused:
             if self._cutter is not None and (instead := self._cutter.refused(why)):
                 return self._diverted(instead)
+            why.locate(self.history.first_calls or code_of(self.subject.function))
             if self.options.strict:
                 self._dump()
                 raise UncapturableError(why.describe(f"`{self.subject.name}` cannot be graphed"))
@@ -348,6 +349,7 @@ class Dispatcher:
             transcript = Transcript(real) if self._verify else None
             result, warmup, recorder = warm_up(hints, real, transcript, lists_ops=bool(padded and padded.is_sample))
             result = padded.cut(result, warmup) if padded else result
+            self.history.first_calls = warmup.first_calls
             recorder.mark_outputs(dataflow.survivors(recorder.recording))
             self._real_calls.pop(id(miss.kwargs), None)
             with contextlib.suppress(locking.Stalled), locking.holding(self.lock), uncollected():

@@ -8,6 +8,7 @@ import math
 import threading
 from dataclasses import dataclass
 from time import perf_counter
+from types import CodeType
 from typing import Any
 
 from graphtrack.compat import modes
@@ -16,7 +17,7 @@ from graphtrack.liveness.text import printable
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.events import Events, count, logger
 from graphtrack.replay.guards.fingerprint import Digest, Fingerprint
-from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.pickling import GainsFields
 from graphtrack.replay.plan import wording
 from graphtrack.replay.state.slots import Kind
@@ -51,6 +52,7 @@ class History:
         self.eager: collections.Counter[str] = collections.Counter()  # calls, by a reason that is no fault
         self.refused: collections.Counter[str] = collections.Counter()  # calls, by their obstacle in words
         self.warnings: list[str] = []  # about calls that are graphed all the same
+        self.first_calls: dict[CodeType, Stack] = {}  # of the last warm-up, to say where a slot is read
         self.variation = Variation()
         self.first_state: Fingerprint = {}  # that of the first graph, with which the others' are compared
         self._eager_calls = self._split_calls = 0

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from graphtrack.observe.source import Lookup
+from graphtrack.replay import advice
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.guards import fingerprint
@@ -20,7 +21,6 @@ from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot, is_value
 from graphtrack.replay.state.snapshot import Snapshot
 
-IN_A_TENSOR = "Hold the value in a tensor on the device and update that in place (an optimizer takes a tensor `lr`)."
 _REMEMBERED = 256  # states, or values of one slot
 _FREE_WASTE = 3  # captures that may go unused before more evidence is asked for
 _ATTEMPTS = 3  # captures that may fail in a row, if each teaches something
@@ -107,7 +107,7 @@ class RecapturePolicy:
             self.backoff = None
         old, digests = self.last_fingerprint, fingerprint.fingerprint_of(snapshot, hints, padding)
         changed = fingerprint.changed_paths(old, digests)
-        if changed:
+        if changed and self.captures:  # until then, the cause is that the signature is new
             self.cause = "; ".join(fingerprint.describe_change(path, old[path], digests[path]) for path in changed[:3])
         state = self.states.get(_key(digests))
         if state is None and changed:
@@ -186,7 +186,7 @@ class RecapturePolicy:
         allowed = (1 if is_restless else _PART_CHANGES) if is_new_number else _CHANGES
         if self.changes[path] >= self.counters.get(path, allowed) and self.backoff is None:
             self.backoff = Backoff(
-                self._obstacle(slot, old, new), guarded("read", (), Lookup(_token, (Lookups(snapshot)[slot],)))
+                self._obstacle(slot, old, new, hints), guarded("read", (), Lookup(_token, (Lookups(snapshot)[slot],)))
             )
             self.backoff.seen[self.backoff.read(snapshot.args.value, snapshot.kwargs.value)] = 1
         return False
@@ -195,18 +195,14 @@ class RecapturePolicy:
         """Weights that were swapped out, and whose graph lives on."""
         return isinstance(slot.value, torch.nn.Parameter) and bool(self.recent) and self.recent[-1].ended is None
 
-    def _obstacle(self, slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest) -> Obstacle:
-        change = fingerprint.describe_change(slot.path, old, new)
+    def _obstacle(self, slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest, hints: Hints) -> Obstacle:
+        change, codes = fingerprint.describe_change(slot.path, old, new), list(hints.names.codes.values())
         if slot.path in self.counters:
-            remedy = "Keep the count in a tensor, or outside the function."
+            remedy = advice.for_counter(slot, codes)
             return Obstacle(f"it counts in Python ({change})", remedy, path=slot.path)
-        remedy = "Keep it the same from call to call."
-        if new.kind is Kind.VALUE:
-            remedy = IN_A_TENSOR
-        elif new.kind is Kind.ARRAY:
-            remedy = "Convert it with `torch.as_tensor` first, and compute on the tensor."
-        elif new.kind is Kind.TENSOR:
-            remedy = "Keep its shape and address fixed (a static cache), and its values on the device."
+        has_other_shape = fingerprint.in_words(old) != fingerprint.in_words(new)
+        is_by_value = slot.path in hints.valued and old.content != new.content
+        remedy = advice.for_changing(slot, codes, has_other_values=is_by_value, has_other_shape=has_other_shape)
         return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy, path=slot.path)
 
 

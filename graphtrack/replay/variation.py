@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from graphtrack.replay import advice
 from graphtrack.replay.buckets import leaves
 from graphtrack.replay.state.snapshot import Subject
 
 _MOST_LEAVES = 64  # of one argument
 _NAMED = 3
-_IGNORED_LABEL = -100  # `cross_entropy`'s default
 
 
 class Variation:
@@ -55,13 +55,11 @@ class Variation:
         least, most = next(sizes for (_, own), sizes in varying.items() if own == dim)
         paths = [path for (path, own), sizes in varying.items() if own == dim and sizes == (least, most)]
         sizes = [1 << n for n in range(max(least - 1, 0).bit_length(), (most - 1).bit_length() + 1)][-4:]
-        option: Any = sizes if dim == 0 else {"sizes": sizes, "dim": dim}
         by_default = [path for path, shape in self._last.items() if path.isidentifier() and len(shape) > dim]
-        if needs_fill := paths != by_default or any("label" in path for path in paths):
-            fill = {path: _IGNORED_LABEL if "label" in path else 0 for path in paths}
-            option = {"sizes": sizes, "dim": dim, "fill": fill}
-        text = f"Pad to a few sizes, with `buckets={json.dumps(option)}`."
-        text += " Each fill must leave the result as it is." * needs_fill
+        if paths != by_default or any("label" in path for path in paths):
+            text = f"Pad to a few sizes. {advice.for_filling(sizes, dim, paths)}"
+        else:
+            text = f"Pad to a few sizes, with `buckets={json.dumps({'sizes': sizes, 'dim': dim} if dim else sizes)}`."
         return text + " That pads one size: keep the others fixed." * (len(paths) < len(varying))
 
 

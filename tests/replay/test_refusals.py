@@ -181,7 +181,7 @@ def test_an_optimizer_that_is_not_capturable(bench):
         train = wrap(train)
         return [train(bench.rows(i)) for i in CALLS], list(net.parameters())
 
-    bench.same_eagerly(program, "capturable=True")
+    bench.same_eagerly(program, "capturable=True" if bench.device.type == "cuda" else "fused=True")
 
 
 @pytest.mark.parametrize("new", [lambda old, x: x, lambda old, x: (old + x).double()], ids=["an input", "a dtype"])

@@ -25,7 +25,7 @@ from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import watched_calls
 from graphtrack.observe.recorder import storage_of
 from graphtrack.observe.source import Variable
-from graphtrack.replay import interrupts
+from graphtrack.replay import advice, interrupts
 from graphtrack.replay.autograd.activation_spill import Activations, Lease, SecondBackward
 from graphtrack.replay.autograd.saving import Recycling
 from graphtrack.replay.obstacle import Obstacle
@@ -196,7 +196,7 @@ class _Differentiate:
         for written in (dataflow.written(recorder.recording) for recorder in watched_calls()):
             for path in (path for number, path in activations.inputs.items() if number in written):
                 message = f"The backward of `{activations.name}` writes `{path}`, of which the graph has only a copy."
-                raise GraphtrackError(f"{message} Name that argument in `shared=`.")
+                raise GraphtrackError(f"{message} {advice.for_sharing(path)}")
         if part.contexts and activations.users() > users:
             gc.collect()
         if part.contexts and activations.users() > users:

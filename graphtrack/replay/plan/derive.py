@@ -107,9 +107,8 @@ class _Storages:
             elif record.nbytes:
                 cause = "it frees a tensor that was there before the call, or wraps memory that torch did not allocate"
                 cause += " (as DLPack does)"
-                raise Obstacle(
-                    cause, "Keep that tensor in an attribute, or pass it in.", site=record.died_at, retry=True
-                )
+                remedy = "Keep that tensor in an attribute, or pass it in. Call `from_dlpack` outside."
+                raise Obstacle(cause, remedy, site=record.died_at, retry=True, names="from_dlpack")
         self.written = dataflow.written(recording)
         used, self.staged = dataflow.read(recording) | self.written, list[Buffer]()  # those that a replay fills
         for buffer in trace.buffers:

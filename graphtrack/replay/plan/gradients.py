@@ -39,7 +39,8 @@ def attach_history(
     }
     bucket = job.padding.size if job.padding and job.padded else None
     activations = Activations(
-        name, job.owner, trace.pool, saved=saved, inputs=inputs, memory=memory, recycling=history.recycling,
+        name, job.owner, trace.pool, saved=saved, memory=memory, recycling=history.recycling,
+        inputs=inputs | staged,  # a `ctx` may keep one as an attribute
         blocks=[(torch.device(s.device), addresses[s.id], s.nbytes) for s in trace.recorder.storages if s.id in inside],
         outside={keepalive[number]: names.get(number, "a tensor") for number in storages & keepalive.keys()},
         bucket=bucket, is_compiled=history.is_compiled,

@@ -17,17 +17,19 @@ from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.record.trace import Job
 from graphtrack.replay.state.slots import Kind, Slot
 
+_HOOKING = "register_prehook retain_grad register_hook"
+
 
 def check_call(job: Job, observer: CaptureObserver, stand_ins: StandIns, askers: Askers, *, stores: bool) -> None:
     seen = observer.profile.seen
     if "rewinds" in seen and observer.draws:
         remedy = "Do not checkpoint a part that has dropout, or checkpoint around the wrapper."
-        raise Obstacle("it saves or restores a random generator's state", remedy)
+        raise Obstacle("it saves or restores a random generator's state", remedy, names="get_rng_state get_state")
     if made := [new for key, new in observer.drawn_from.items() if key not in job.warmup.drawn_from]:
         raise made[0][1]
     if "hooks" in seen and job.warmup.differentiable:
         remedy = "Register hooks on parameters, or on what the function returns."
-        raise Obstacle("it registers a backward hook", remedy)
+        raise Obstacle("it registers a backward hook", remedy, names=_HOOKING)
     if "grad" in seen:
         _check_grad_inputs(job, stand_ins.by_slot, observer.profile.grad_inputs)
     observer.cover.judge(stores=stores, takes_pointers="pointers" in seen)
@@ -82,4 +84,4 @@ def _check_grad_inputs(job: Job, stand_ins: dict[Slot, Any], ids: set[int] | Non
         retry = can_pin and not pinned.issuperset(paths := [slot.path for slot in hooked])
         pinned.update(paths if retry else ())
         cause = f"it takes a gradient with respect to `{hooked[0].path}`, which has a hook"
-        raise Obstacle(cause, "Apply the hook to that gradient your", retry=retry)
+        raise Obstacle(cause, "Apply the hook to that gradient yourself.", retry=retry)

@@ -57,7 +57,9 @@ def _is_local_leaf(
     """Whether the call made `leaf` itself, as with `x.detach().requires_grad_()`."""
     if id(leaf) in new_leaves:  # a replay's outputs are siblings, so no gradient would reach it
         cause = f"it makes `{new_leaves[id(leaf)]}` need a gradient, and leaves a tensor computed from it"
-        raise Obstacle(cause, "Call `requires_grad_()` outside, and pass that tensor in.")
+        raise Obstacle(
+            cause, "Call `requires_grad_()` outside, and pass that tensor in.", names="requires_grad requires_grad_"
+        )
     storage = leaf.untyped_storage()
     if recorder.is_born(storage) or stand_ins.buffer_of(storage) is not None:
         return True

@@ -4,6 +4,7 @@ The first is not padded, so that it has eager's effects whatever padding would d
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,8 +16,10 @@ from graphtrack.liveness import dataflow
 from graphtrack.liveness.records import Recording
 from graphtrack.observe.recorder import Recorder
 from graphtrack.observe.sites import is_installed, is_library
+from graphtrack.replay import advice
 from graphtrack.replay.buckets import Buckets, Padding, leaves
 from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.record.row_mixing import GIVE_A_FILL
 from graphtrack.replay.record.row_sample import Listing, Sample, number_of
 from graphtrack.replay.record.survey import Survey, Unpaddable, appended
 from graphtrack.replay.record.warmup import Warmup
@@ -34,6 +37,7 @@ class Padder:
         self, subject: Subject, buckets: Buckets | None, shared: frozenset[str], tell: Callable[[str, Obstacle], None]
     ) -> None:
         self.subject, self._given, self._buckets, self._shared, self._tell = subject, buckets, buckets, shared, tell
+        self._padded_names: list[str] = []  # of the last call's arguments
 
     def reset(self) -> None:
         self._buckets = self._given
@@ -42,10 +46,17 @@ class Padder:
         if self._buckets is None:
             return None
         named: list[tuple[int | str, str, Any]] = [(at, self.subject.parameter(at), v) for at, v in enumerate(args)]
-        padding = self._buckets.padding(named + [(key, key, v) for key, v in kwargs.items()], self._shared)
+        named += [(key, key, v) for key, v in kwargs.items()]
+        padding = self._buckets.padding(named, self._shared)
         if padding is None or padding.fills:
+            self._padded_names = [name for key, name, _ in named if padding and (key, ()) in padding.fills]
             return padding
-        remedy = """Name each tensor to pad in "fill", by its path if it is inside an argument: `batch['ids']`."""
+        found = (leaf for _, name, value in named[self.subject.is_method :] for leaf in leaves(value, name))
+        sizes, dim = self._buckets.sizes, self._buckets.dim
+        paths = (path for path, leaf in found if isinstance(leaf, Tensor) and leaf.dim() > dim)
+        remedy = "Pass it a tensor with that dimension, or leave `buckets` out."
+        if some := [*itertools.islice(paths, 8)]:
+            remedy = advice.for_filling(sizes, dim, some)
         self._tell("is not padded", Obstacle("`buckets` finds no tensor to pad among its arguments", remedy))
         return None
 
@@ -53,6 +64,8 @@ class Padder:
         if error.only_one_row and self._buckets is not None:
             self._buckets = dataclasses.replace(self._buckets, sizes=tuple(sorted({1, *self._buckets.sizes})))
         else:
+            if error.remedy == GIVE_A_FILL and self._given is not None:
+                error.remedy = advice.for_filling(self._given.sizes, self._given.dim, self._padded_names)
             self._buckets = None
             self._tell("is not padded", error.bare())
 

@@ -13,7 +13,7 @@ from graphtrack.replay.record.row_sample import Shape, Use
 
 Problem = tuple[str, str]  # a cause and a remedy
 
-_GIVE_A_FILL = 'Give each padded argument a "fill" that leaves the result alone, such as -100 for labels.'
+GIVE_A_FILL = 'Give each padded argument a "fill" that leaves the result alone, such as -100 for labels.'
 _BY_LENGTH = "Pass the real length in a tensor, and index with that."
 _BY_MASK = "Pass a mask, padded with 0, and divide a masked sum by the mask's sum."
 _OUTSIDE = "Do that outside the function."
@@ -69,7 +69,7 @@ def problem(name: str, real: Use, padded: Use, *, has_fill: bool) -> Problem | N
         return f"`{name}` broadcasts one row, which padding would change", _OUTSIDE
     sums_zeros = base == "sum" and padded.reads_only_arguments
     if (is_combined or real.results[:1] == padded.results[:1]) and not has_fill and not sums_zeros:
-        return f"rows of zeros would reach a reduction (`{name}`)", _GIVE_A_FILL
+        return f"rows of zeros would reach a reduction (`{name}`)", GIVE_A_FILL
     return None
 
 

@@ -1,16 +1,20 @@
 """Which ops no graph can hold, judged by their arguments before they run."""
 
 import functools
+import itertools
 import os
 import sys
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
 import torch
 
 from graphtrack.compat import dispatcher, distributed, schemas
+from graphtrack.observe import frames
 from graphtrack.observe.observer import Call
 from graphtrack.observe.sites import is_library, site_of
+from graphtrack.replay import advice
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, stack_in
 
 INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
@@ -21,7 +25,7 @@ _SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc",
 _MASKS = (torch.bool, torch.uint8)
 
 _FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
-_CAPTURABLE = "Make the optimizer with `capturable=True` and a tensor `lr` (on the CPU, with `fused=True`)."
+_SCALER_WAITS = "the `GradScaler` asks on the host whether to skip the optimizer's step"
 
 
 def base_name(call: Call) -> str:
@@ -103,9 +107,17 @@ def in_optimizer(frame: FrameType | None) -> bool:
 
 
 def host_read() -> Obstacle:
-    if in_optimizer(sys._getframe()):
-        return Obstacle("the optimizer reads its step count or learning rate on the host", _CAPTURABLE)
+    in_libraries = itertools.takewhile(
+        lambda frame: is_library(frame.f_code.co_filename), frames.stack(sys._getframe())
+    )
+    if (step := advice.optimizer_step(in_libraries)) is not None:
+        cause = "the optimizer reads its step count or learning rate on the host"
+        return Obstacle(_SCALER_WAITS if step.is_scaled else cause, _for_optimizer(step))
     return Obstacle("it reads a tensor's value on the host (`.item()`, `if tensor:`, `.cpu()`)", ON_DEVICE)
+
+
+def _for_optimizer(step: advice.OptimizerStep) -> str:
+    return advice.for_optimizer(step.optimizer, is_scaled=step.is_scaled) or "Step it outside the captured function."
 
 
 def failed(error: Exception) -> Obstacle:
@@ -116,8 +128,10 @@ def failed(error: Exception) -> Obstacle:
             site = site_of(traceback.tb_frame)
         traceback = traceback.tb_next
     text = " ".join(str(error).split())
-    if "capturable" in text:
-        return Obstacle("the optimizer is not capturable", _CAPTURABLE, site=site, stack=stack)
+    if "capturable" in text and (step := advice.optimizer_step(frame for frame, _ in walk_tb(error.__traceback__))):
+        return Obstacle("the optimizer is not capturable", _for_optimizer(step), site=site, stack=stack)
+    if "construct a new CUDAGeneratorImpl" in text:
+        return Obstacle("it makes a `torch.Generator`", "Make it outside the function.", site=site, stack=stack)
     if "leaf Variable that requires grad" in text:  # a stand-in is a leaf, though the real input need not be
         return Obstacle("it writes an argument in place with gradients on", "Clone it first.", site=site, stack=stack)
     out_of_memory = isinstance(error, torch.OutOfMemoryError)

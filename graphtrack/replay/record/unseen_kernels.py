@@ -15,6 +15,7 @@ from graphtrack.liveness.records import Recording, Site
 from graphtrack.memory.layout import is_released, span_nbytes
 from graphtrack.observe.recorder import next_step
 from graphtrack.observe.sites import user_site
+from graphtrack.replay import advice
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record.stand_ins import Buffer
 from graphtrack.replay.state.hints import Hints
@@ -160,4 +161,4 @@ def check_stored_addresses(unseen: UnseenKernels, buffers: list[Buffer], hints: 
     if reached:
         hints.pinned.update(reached)
         cause = f"a kernel may reach `{reached[0]}` through a stored address"
-        raise Obstacle(cause, "Name it in `shared=`.", path=reached[0], retry=True)
+        raise Obstacle(cause, advice.for_sharing(reached[0]), path=reached[0], retry=True)

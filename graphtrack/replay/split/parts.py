@@ -14,10 +14,10 @@ from torch.nn import Module
 from graphtrack.compat.modes import saved_tensor_hooks
 from graphtrack.observe.bytecode import decode
 from graphtrack.replay import signature
+from graphtrack.replay.advice import IN_A_TENSOR, STATIC_CACHE
 from graphtrack.replay.budget import Budget
 from graphtrack.replay.dispatch import Cutter, Dispatcher
-from graphtrack.replay.obstacle import Obstacle, Stack
-from graphtrack.replay.recapture_policy import IN_A_TENSOR
+from graphtrack.replay.obstacle import Obstacle, Stack, may_name
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.state.slots import is_value
 from graphtrack.replay.state.snapshot import Subject
@@ -81,16 +81,12 @@ def mark_path(
         return True
     for name in reversed(re.findall(r"[^\W\d]\w*", obstacle.path)):
         stacks = [
-            (*stack, (code, found.offset)) for code, stack in first_calls.items() if _may_name(code, name)
+            (*stack, (code, found.offset)) for code, stack in first_calls.items() if may_name(code, name)
             for found in decode(code) if found.op in _READS and type(found.argument) is str and found.argument == name
         ]  # fmt: skip
         if sum(owner.mark(stack, obstacle) for stack in stacks) + variable(name):
             return True
     return False
-
-
-def _may_name(code: CodeType, name: str) -> bool:
-    return name in (*code.co_names, *code.co_freevars, *(c for c in code.co_consts if type(c) is str))
 
 
 class Part:
@@ -216,7 +212,7 @@ class PartCutter:
         for name in [name for name, values in self._values.items() if len(values) >= _CHANGES and not self.is_final]:
             is_plain = all(isinstance(value, str) for value in self._values.pop(name))
             cause = f"`{name}` keeps changing" + " its shape" * (not is_plain)
-            self.give_up(Obstacle(cause, IN_A_TENSOR if is_plain else "Keep its shape fixed.", path=name))
+            self.give_up(Obstacle(cause, IN_A_TENSOR if is_plain else STATIC_CACHE, path=name))
 
     def warmed_up(self, warmup: Warmup) -> None:
         self._first_calls = warmup.first_calls | self._first_calls

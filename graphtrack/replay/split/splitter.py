@@ -17,6 +17,7 @@ from graphtrack.observe.bytecode import decode
 from graphtrack.observe.observer import is_composite
 from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.sites import is_library, site_above
+from graphtrack.replay.advice import STATIC_CACHE
 from graphtrack.replay.dispatch import Dispatcher
 from graphtrack.replay.history import History
 from graphtrack.replay.obstacle import Obstacle, Obstacles, call_split
@@ -90,7 +91,7 @@ class Splitter:
             return self.refused(obstacle) if flags == self._last_flags else None
         if not is_split and self._grown[1:]:
             path, self._grown = self._grown[-1], []
-            return self.refused(Obstacle(f"`{path}` has a new shape after each call", "Use a static cache.", path=path))
+            return self.refused(Obstacle(f"`{path}` has a new shape after each call", STATIC_CACHE, path=path))
         self._last_flags = flags
         if is_split and self._losses >= _MOST_LOSSES:  # its parts may begin to repeat though its arguments do not
             self._unsplit += 1
