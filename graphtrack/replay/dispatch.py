@@ -23,7 +23,7 @@ from graphtrack.observe.recorder import Recorder, next_id
 from graphtrack.replay import budget, interrupts, signature
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.budget import UNWATCHED, Budget, Shortfall
-from graphtrack.replay.cache import Candidates, GraphCache
+from graphtrack.replay.cache import EVICTED, Candidates, GraphCache
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.guards.conditions import MISS
 from graphtrack.replay.guards.fingerprint import Fingerprint
@@ -43,8 +43,6 @@ from graphtrack.replay.runtime.pool import Lessee
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.snapshot import Snapshot, Subject
 from graphtrack.replay.verification import Verifier
-
-_SELDOM = "Keep what it reads the same from call to call, or raise `max_graphs`."
 
 
 class _Miss(NamedTuple):
@@ -226,7 +224,10 @@ class Dispatcher:
         if state.sightings < policy.patience and not insist and state.graph is None:
             state.sightings += 1
             cause = f"its captures are seldom used again ({policy.cause})"
-            return self._eagerly(Obstacle(cause, _SELDOM, is_general=True), once="budget")
+            remedy = "Keep that the same for longer. A number can go in a tensor on the device."
+            if policy.cause.startswith(EVICTED):
+                remedy = f"Pass `max_graphs={2 * self.options.max_graphs}`."
+            return self._eagerly(Obstacle(cause, remedy, is_general=True), once="budget")
         if not is_alone:  # a capture would put its stand-ins in those calls' way, and take their stores for its own
             deadline = time.monotonic() + locking.PATIENCE_SECONDS
             while self._turns.are_others_running():

@@ -214,6 +214,14 @@ def too_few_graphs(bench, wrap, fix):
     return [step(bench.vector(i, n)) for i in range(24) for n in range(1, 5)]
 
 
+@case("its captures are seldom used again", only="cpu")
+def short_lived_states(bench, wrap, fix):
+    step = wrap(lambda x, a, b, c: x * a + b - c)
+    assert not fix or "max_graphs" not in fix
+    states = [[(at + lag) // 3 for lag in range(3)] for at in range(8)]
+    return [step(x, *(torch.tensor(state) if fix else state)) for state in states for x in vectors(bench)[:2]]
+
+
 @case("numpy computes with")
 def numpy_arithmetic(bench, wrap, fix):
     @wrap
