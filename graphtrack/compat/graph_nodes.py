@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -68,9 +69,15 @@ def _graph(stream: int) -> c_void_p | None:
     return None if failed or status.value != _ACTIVE or not graph else graph
 
 
-def count(stream: int) -> int | None:
-    graph, size = _graph(stream), c_size_t()
-    return None if graph is None or _driver().cuGraphGetNodes(graph, None, byref(size)) else size.value
+def counter(stream: int) -> Callable[[], int | None]:
+    """What gives the number of nodes. It is called twice for each op, so its arguments are made once."""
+    if (cuda := _driver()) is None:
+        return lambda: None
+    status, graph, size = c_int(), c_void_p(), c_size_t()
+    asked = c_void_p(stream), byref(status), None, byref(graph), None, None, None
+    find_graph = functools.partial(cuda.cuStreamGetCaptureInfo_v3, *asked)
+    count_nodes = functools.partial(cuda.cuGraphGetNodes, graph, None, byref(size))
+    return lambda: None if find_graph() or status.value != _ACTIVE or not graph or count_nodes() else size.value
 
 
 def newest(stream: int, start: int, end: int) -> list[int] | None:

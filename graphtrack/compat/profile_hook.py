@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,26 @@ def restorer() -> Callable[[], None]:
 def install(hook: Any) -> None:
     """Through C, so that the displaced profiler is not told of a call whose return it would never see."""
     functools.partial(sys.setprofile, hook)()
+
+
+class _Thread(threading.local):
+    """`with this_thread.unprofiled:` keeps events from its profile and trace functions, and is itself no event.
+
+    Unsetting the hook would do too, but from Python 3.12 that instruments all running code anew.
+    """
+
+    def __init__(self) -> None:
+        # Both ends are C calls, so no signal's handler can come between one of them and the block.
+        state, (pointer, anything) = _thread_state(), (ctypes.c_void_p, ctypes.py_object)
+        enter = ctypes.PYFUNCTYPE(None, pointer)(("PyThreadState_EnterTracing", ctypes.pythonapi))
+        leave = ctypes.PYFUNCTYPE(None, pointer, *[anything] * 3)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
+        ends = {"__enter__": enter, "__exit__": leave}
+        address = ctypes.cast(state, pointer)
+        methods = {name: staticmethod(functools.partial(end, address)) for name, end in ends.items()}
+        self.unprofiled: Any = type("Unprofiled", (), methods)()
+
+
+this_thread = _Thread()
 
 
 def gets_events() -> bool:

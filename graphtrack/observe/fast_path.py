@@ -1,17 +1,17 @@
 """A short way through the observer for most ops: those that give a result or a view, or update their first argument."""
 
-import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType, MethodType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from graphtrack.compat import dispatcher
 from graphtrack.compat.modes import dispatch_depth, has_function_mode
+from graphtrack.compat.profile_hook import this_thread
 from graphtrack.compat.schemas import changes_metadata, cheapest, is_aten
 from graphtrack.compat.storage import raw_stream
 from graphtrack.liveness.records import Op, Site
@@ -22,7 +22,7 @@ from graphtrack.observe.oplog import ALIAS, END, READ, WRITE
 from graphtrack.observe.recorder import SERIAL, Recorder, next_step
 from graphtrack.observe.sites import site_above
 
-_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_TENSORS = frozenset({Tensor, Parameter})
 _NOT_TENSORS = operators.SCALARS | {list}
 _classified: list[Any] = []  # operators, kept alive so that each `id` stays theirs
 
@@ -35,6 +35,7 @@ class _FastOp:
     takes_lists: bool  # of tensors
     writes_first: bool
     first_read: int  # the position from which arguments are read
+    is_conditional: bool
 
 
 class FastObserver(Observer):
@@ -50,18 +51,27 @@ class FastObserver(Observer):
         super().__init__(recorder)
         self._device: torch.device | None = None
         self._stream: int | None = None
-        self.around_fast_ops: contextlib.AbstractContextManager[None] | None = None  # those that touch bytes
+        self._device_name = ""
+        self.run_fast_op: Callable[[Any, Any, Any], Any] | None = None  # calls those that touch bytes, if it is set
         self._plain: set[int] = set()  # the serial numbers of the storages of dense tensors on that device
 
     def allow_fast_path(self, device: torch.device | None, stream: int | None = None) -> None:
         """From now on the ops of `device` may take it; given a CUDA stream, only while that one is current."""
         if (device, stream) != (self._device, self._stream):
-            self._device, self._stream, self._plain = device, stream, set()
+            self._device, self._stream, self._plain, self._device_name = device, stream, set(), str(device)
 
     @staticmethod
     def wants(op: Any) -> bool:
         """Whether `run` has to see each call of this ATen operator."""
         return False
+
+    @staticmethod
+    def may_want(op: Any) -> bool:
+        """Whether `admits` decides that for each call."""
+        return False
+
+    def admits(self, op: Any, args: tuple[Any, ...]) -> bool:
+        return True
 
     def on_error(self, op: Any, error: Exception) -> None:
         """For a subclass that has to know when an op raises."""
@@ -69,77 +79,72 @@ class FastObserver(Observer):
     @dispatcher.never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         # Written out in one piece: each call of a Python function adds a few percent to the cost of observing.
-        # A profile hook is for the program's own Python, so it is off meanwhile.
-        if type(hook := sys.getprofile()) is MethodType or type(hook) is FunctionType:
-            sys.setprofile(None)
-        else:
-            hook = None  # one that is written in C could not be put back
         try:
-            fast, device, plain = self._fast_ops.get(id(op)) or self._classify(op), self._device, self._plain
-            if (
-                fast is None
-                or device is None
-                or (self._stream is not None and self._stream != raw_stream(device.index))
-                or (dispatch_depth() and dispatcher.is_tracing())
-                or has_function_mode()  # it would see the bindings and getters that are called here
-            ):
-                if hook is not None and not is_aten(op):  # its kernel may be the program's Python
-                    sys.setprofile(hook)
-                return self.on_operator(op, types, args, kwargs or {})
-            entries: list[Any] = []
-            try:
-                site = site_above(sys._getframe(1)) or self._waiting_site()
-                is_placed, inputs = False, args
-                if fast.writes_first:
-                    self._admit(args[0], fast.name, site, written=True)
-                    is_placed, inputs = True, args[fast.first_read :]
-                for tensor in tensors_in(inputs) if fast.takes_lists else inputs:
-                    if type(tensor) in _TENSORS:
-                        number = tensor.untyped_storage().__dict__.get(SERIAL)
-                        if number not in plain or tensor.is_nested:  # that may be a view of a dense one
-                            number = self._admit(tensor, fast.name, site, written=False)
-                        if fast.touches_bytes:
-                            offset = tensor.storage_offset()
-                            entries += READ, number, tensor.dtype, offset, tensor.shape, tensor.stride()
-                        is_placed = True
-                    elif type(tensor) not in _NOT_TENSORS:
-                        raise ValueError
-                if kwargs:
-                    is_placed = "generator" not in kwargs and (kwargs.get("device", is_placed and device) == device)
-            except (RuntimeError, ValueError):  # also from a tensor with no storage, and a thread with no caller
-                is_placed = False
-            if not is_placed:
-                return self.on_operator(op, types, args, kwargs or {})
-
-            if self.around_fast_ops is not None and fast.touches_bytes:
-                with self.around_fast_ops:
-                    result = fast.function(*args, **(kwargs or {}))
-            else:
-                result = fast.function(*args, **kwargs) if kwargs else fast.function(*args)
-            recorder, step = self.recorder, next_step()
-            for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
-                try:
-                    storage, sizes, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
-                    role, number = WRITE if fast.writes_first else ALIAS, storage.__dict__.get(SERIAL, 0)
-                    if (watch := recorder.watches.get(number)) is not None:
-                        watch.record.address, watch.record.nbytes = storage.data_ptr(), storage.nbytes()
-                    else:
-                        record = recorder.add_result(storage, step, site)
-                        role, number = WRITE if fast.touches_bytes else ALIAS, record.id
-                        if storage.device == device:
-                            plain.add(number)
-                except RuntimeError:  # sparse or nested
-                    continue
-                entries += role, number, tensor.dtype, tensor.storage_offset(), sizes, strides
-            entries += END, Op(step, fast.name, (), (), (), site, recorder.capture_id)
-            recorder.log.entries += entries
-            return result
+            with this_thread.unprofiled:  # a profile hook is for the program's own Python
+                fast, device, plain = self._fast_ops.get(id(op)) or self._classify(op), self._device, self._plain
+                if (
+                    fast is not None
+                    and device is not None
+                    and (self._stream is None or self._stream == raw_stream(device.index))
+                    and not (dispatch_depth() and dispatcher.is_tracing())
+                    and not has_function_mode()  # it would see the bindings and getters that are called here
+                    and (not fast.is_conditional or self.admits(op, args))
+                ):
+                    entries: list[Any] = []
+                    touches_bytes, is_placed, inputs = fast.touches_bytes, False, args
+                    try:
+                        site = site_above(sys._getframe(1)) or self._waiting_site()
+                        if fast.writes_first:
+                            self._admit(args[0], fast.name, site, written=True)
+                            is_placed, inputs = True, args[fast.first_read :]
+                        for tensor in tensors_in(inputs) if fast.takes_lists else inputs:
+                            if (cls := type(tensor)) is Tensor or cls is Parameter:
+                                number = tensor.untyped_storage().__dict__.get(SERIAL)
+                                if number not in plain or tensor.is_nested:  # that may be a view of a dense one
+                                    number = self._admit(tensor, fast.name, site, written=False)
+                                if touches_bytes:
+                                    offset = tensor.storage_offset()
+                                    entries += READ, number, tensor.dtype, offset, tensor.shape, tensor.stride()
+                                is_placed = True
+                            elif cls not in _NOT_TENSORS:
+                                raise ValueError
+                        if kwargs:
+                            is_placed = "generator" not in kwargs and kwargs.get("device", is_placed and device) == device
+                    except (RuntimeError, ValueError):  # also from a tensor with no storage, a thread with no caller
+                        is_placed = False
+                    if is_placed:
+                        if touches_bytes and self.run_fast_op is not None:
+                            result = self.run_fast_op(fast.function, args, kwargs or {})
+                        else:
+                            result = fast.function(*args, **kwargs) if kwargs else fast.function(*args)
+                        self._record_fast(fast, result, entries, site)
+                        return result
+                if is_aten(op):
+                    return self.on_operator(op, types, args, kwargs or {})
+            return self.on_operator(op, types, args, kwargs or {})  # its kernel may be the program's Python
         except Exception as error:
-            self.on_error(op, error)
+            with this_thread.unprofiled:
+                self.on_error(op, error)
             raise
-        finally:
-            if hook is not None:
-                sys.setprofile(hook)
+
+    def _record_fast(self, fast: _FastOp, result: Any, entries: list[Any], site: Site | None) -> None:
+        recorder, step = self.recorder, next_step()
+        for tensor in (result,) if type(result) is Tensor else tensors_in([result]):
+            try:
+                storage, sizes, strides = tensor.untyped_storage(), tensor.shape, tensor.stride()
+                if (watch := recorder.watches.get(number := storage.__dict__.get(SERIAL, 0))) is not None:
+                    watch.record.address, watch.record.nbytes = storage.data_ptr(), storage.nbytes()
+                    role = WRITE if fast.writes_first else ALIAS
+                else:
+                    record = recorder.add_result(storage, step, site)
+                    role, number = WRITE if fast.touches_bytes else ALIAS, record.id
+                    if record.device == self._device_name:
+                        self._plain.add(number)
+            except RuntimeError:  # sparse or nested
+                continue
+            entries += role, number, tensor.dtype, tensor.storage_offset(), sizes, strides
+        entries += END, Op(step, fast.name, (), (), (), site, recorder.capture_id), None, None, None, None
+        recorder.log.entries += entries
 
     def _admit(self, tensor: Tensor, name: str, site: Site | None, *, written: bool) -> int:
         """Returns the serial number of the tensor's storage. Raises `ValueError` if it is not for the fast path."""
@@ -171,7 +176,7 @@ class FastObserver(Observer):
         )
         takes_lists = any("List" in str(argument.type) for argument in tensors)
         facts = operator.name, operator.touches_bytes, takes_lists, writes_first, len(operator.unread)
-        fast = None if special else _FastOp(cheapest(op), *facts)
+        fast = None if special else _FastOp(cheapest(op), *facts, self.may_want(op))
         _classified.append(op)
         return self._fast_ops.setdefault(id(op), fast)
 

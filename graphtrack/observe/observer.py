@@ -225,6 +225,6 @@ class Observer(Interceptor):
                 written = index < len(call.writes)
             entries += oplog.use(oplog.WRITE if written else oplog.ALIAS, record, tensor)
         self.last_op = Op(step, call.name, site=site, capture=recorder.capture_id)
-        entries += oplog.END, self.last_op
+        entries += oplog.end(op := self.last_op)
         recorder.log.entries += entries
-        self.on_recorded(call, result, entries[-1])
+        self.on_recorded(call, result, op)

@@ -26,8 +26,13 @@ def use(role: str, record: Storage, tensor: Tensor) -> tuple[Any, ...]:
     return role, record.id, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
+def end(op: Op) -> tuple[Any, ...]:
+    """As long as a `use`. The op has no views yet."""
+    return END, op, None, None, None, None
+
+
 class OpLog:
-    """`entries` has, for each op, the items of a `use` for each tensor, then `END` and the `Op` without its views.
+    """`entries` has, for each op, the items of a `use` for each tensor, then those of its `end`.
 
     Add an op's items in one step: another thread may be draining them.
     """
@@ -39,35 +44,35 @@ class OpLog:
     def drain_into(self, recording: Recording) -> None:
         """If it is interrupted, the entries stay for the next time."""
         with _draining:
-            entries, ops, at = self.entries[:], [], 0
-            while at < len(entries):
-                at = self._finish(entries, at, recording)
-                ops.append(entries[at - 1])
-            del self.entries[:at]
-            recording.ops += ops
+            if entries := self.entries[:]:
+                ops = self._finished(entries, recording)
+                del self.entries[: len(entries)]
+                recording.ops += ops
+
+    def _finished(self, entries: list[Any], recording: Recording) -> list[Op]:
+        """The ops, with their views."""
+        ops, known, roles = list[Op](), self._views.get, entries[::_USE]
+        keys = zip(*(entries[at::_USE] for at in range(1, _USE)), strict=True)
+        upcoming = (entries[_USE * at + 1] for at, role in enumerate(roles) if role is END)
+        op: Any = next(upcoming)
+        reads, writes, aliases = list[int](), dict[int, None](), list[int]()
+        for role, key in zip(roles, keys, strict=True):
+            if role is END:
+                op.reads, op.writes, op.aliases = tuple(reads), tuple(writes), tuple(aliases)
+                ops.append(op)
+                op, reads, writes, aliases = next(upcoming, None), [], {}, []
+            elif role is READ:
+                reads.append(known(key) or self._add_view(key, None, recording))
+            elif (view := known(key) or self._add_view(key, op.site, recording)) not in writes:
+                if role is WRITE:
+                    writes[view] = None
+                else:
+                    aliases.append(view)
+        return ops
 
     def view_of(self, record: Storage, tensor: Tensor, recording: Recording) -> int:
         key = use(ALIAS, record, tensor)[1:]
         return self._views.get(key) or self._add_view(key, None, recording)
-
-    def _finish(self, entries: list[Any], start: int, recording: Recording) -> int:
-        """Give its views to the op whose items begin at `start`. Returns where they end."""
-        end = start
-        while entries[end] is not END:
-            end += _USE
-        op: Op = entries[end + 1]
-        reads: list[int] = []
-        aliases: list[int] = []
-        writes: dict[int, None] = {}  # in order
-        for at in range(start, end, _USE):
-            role, key = entries[at], tuple(entries[at + 1 : at + _USE])
-            view = self._views.get(key) or self._add_view(key, None if role is READ else op.site, recording)
-            if role is WRITE:
-                writes[view] = None
-            elif view not in writes:
-                (reads if role is READ else aliases).append(view)
-        op.reads, op.writes, op.aliases = tuple(reads), tuple(writes), tuple(aliases)
-        return end + 2
 
     def _add_view(self, key: tuple[Any, ...], made_at: Site | None, recording: Recording) -> int:
         storage, dtype, offset, sizes, strides = key

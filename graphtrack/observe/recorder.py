@@ -54,7 +54,7 @@ class _Watch(weakref.ref[UntypedStorage]):
 
 
 @never_compiled
-def _note_death(watch: Any) -> None:
+def note_death(watch: Any) -> None:
     record = watch.record
     try:
         record.died_at = site_above(sys._getframe(1))
@@ -104,7 +104,7 @@ class Recorder:
         """For a storage that torch has just allocated."""
         device, address = _device_name(storage.device), storage.data_ptr()
         number = storage.__dict__.setdefault(SERIAL, next_serial())
-        watch = _Watch(storage, _note_death)
+        watch = _Watch(storage, note_death)
         watch.record = record = Storage(number, device, address, storage.nbytes(), "intermediate", born, None, site)
         self.watches[number] = watch
         self.storages.append(record)

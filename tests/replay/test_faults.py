@@ -112,7 +112,7 @@ def stack(frame):
 
 
 def is_finalizer(frame):
-    names = "_note_death", "__del__", "on_death", "<lambda>", "_start", "_stop"
+    names = "note_death", "__del__", "on_death", "<lambda>", "_start", "_stop"
     return frame.f_code.co_filename.startswith(PACKAGE) and frame.f_code.co_name in names
 
 

@@ -66,7 +66,8 @@ class CaptureObserver(Watcher):
         # An inner backward would leave the call through these.
         self._with_history = {id(stand_ins.seen(s)) for s in tensors if runs_backward and s.value.grad_fn is not None}
         self.is_abandoned = False
-        self.unseen = self.around_fast_ops = cuda and UnseenKernels(cuda.graph.streams.capture.cuda_stream)
+        self.unseen = cuda and UnseenKernels(cuda.graph.streams.capture.cuda_stream)
+        self.run_fast_op = self.unseen and self.unseen.run
         if cuda is not None and not self._with_history:
             self.allow_fast_path(self.device, cuda.graph.streams.capture.cuda_stream)
 
@@ -77,7 +78,18 @@ class CaptureObserver(Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return bool(describe(op).written) or rules.has_rule(op) or str(op) in _JUDGED or may_multiply(op)
+        return rules.has_rule(op) or str(op) in _JUDGED
+
+    @staticmethod
+    def may_want(op: Any) -> bool:
+        return bool(describe(op).written) or may_multiply(op)
+
+    def admits(self, op: Any, args: tuple[Any, ...]) -> bool:
+        if describe(op).written:  # the first write to state is news to `cover`
+            record = self.recorder.record_of(args[0]) if isinstance(args[0], Tensor) else None
+            if torch.is_grad_enabled() or not (self.cover.has_effects or (record and dataflow.is_born(record))):
+                return False
+        return not may_multiply(op) or self.workspaces.is_noted(self.device)
 
     @property
     def sees_all(self) -> bool:

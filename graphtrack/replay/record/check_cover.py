@@ -26,10 +26,10 @@ class CheckCover:
         self.device = device
         self.checks: list[tuple[Check, Obstacle]] = []  # each with an obstacle that says where it is
         self._on_device: list[tuple[Check, Obstacle]] = []
-        self._has_effects = not can_repeat
+        self.has_effects = not can_repeat
 
     def add(self, check: Check, value: Tensor, *, on_side_stream: bool) -> None:
-        check.is_repeatable = not self._has_effects
+        check.is_repeatable = not self.has_effects
         self.checks.append(entry := (check, Obstacle("", "")))
         if value.is_cuda and self.device is not None:
             self._on_device.append(entry)
@@ -41,7 +41,7 @@ class CheckCover:
         """Of any op that is about to be recorded. `state` is what it writes, of the tensors from outside the call."""
         is_unseen = on_host and call.kind == "aten" and not schemas.is_aten(call.function)
         if state or call.is_collective or is_unseen or (on_host and schemas.is_random(call.function)):
-            self._has_effects = True
+            self.has_effects = True
             for check, _ in self._on_device if on_host else ():  # the host's ops run ahead of the graph
                 check.is_repeatable = False
         if not self._on_device:

@@ -113,8 +113,6 @@ class Effects:
         if name in _THREAD_SWITCHES:
             self._balance.note_place(_THREAD_SWITCHES[name], frame)
         changed, read = switches.set_by(name), switches.read_by(name)
-        if changed == () and not read:
-            return
         is_direct = own_caller(frame) or own_caller(frame.f_back) or (changed and _BACKENDS in frame.f_code.co_filename)
         for switch in (*(changed or ()), *read) if is_direct or not read else ():
             try:
@@ -154,6 +152,11 @@ class Effects:
         finally:
             for holder, function, _ in found:
                 _hold(holder, function)
+
+
+def concerns_settings(name: str) -> bool:
+    """Whether `call_torch` has anything to note of `torch._C.<name>`."""
+    return name in _THREAD_SWITCHES or switches.set_by(name) != () or bool(switches.read_by(name))
 
 
 def _hold(holder: Any, function: Callable[..., Any]) -> None:

@@ -133,7 +133,12 @@ class WarmupObserver(Watcher):
 
     @staticmethod
     def wants(op: Any) -> bool:
-        return rules.has_rule(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN, _RECORD_STREAM) or may_multiply(op)
+        return rules.has_rule(op) or str(op) in (*_WHOLE_LAYERS, cudnn.RNN, _RECORD_STREAM)
+
+    may_want = staticmethod(may_multiply)
+
+    def admits(self, op: Any, args: tuple[Any, ...]) -> bool:
+        return self.workspaces.is_noted(self.device)
 
     def run(self, call: Call) -> Any:
         self.note(call)

@@ -7,7 +7,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Container
-from types import CodeType, FrameType, ModuleType, TracebackType
+from types import CodeType, FrameType, ModuleType, NoneType, TracebackType
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch
 from graphtrack import memory, triton_kernels
 from graphtrack.compat import profile_hook
 from graphtrack.compat.dispatcher import never_compiled
+from graphtrack.observe import recorder
 from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
 from graphtrack.replay.eager_mark import MARKED
@@ -75,7 +76,10 @@ class Profile:
         self.on_pointer: Callable[[torch.Tensor], None] = lambda tensor: None
         self._capturing = capturing
         self._host = host
-        self._codes: dict[int, tuple[Any, str | None, Mentions | None]] = {}
+        self._codes: dict[int, tuple[CodeType, str | None]] = {}  # with their roles. This and the next go by `id`.
+        self._plain: set[int] = set()  # the code that has no role
+        self._reflective: dict[int, Mentions] = {}
+        self._pure: dict[int, object] = {}  # C functions that are of no concern, whoever calls them
         self._beneath: FrameType | None = None
         self._slots, self._cleanup = slots, contextlib.ExitStack()
         self._late: list[Obstacle] = []  # they count if the call returns
@@ -122,24 +126,28 @@ class Profile:
 
     @never_compiled
     def hook(self, frame: FrameType, event: str, callee: Any) -> None:
-        if event == "c_return" or self._thread in _COLLECTING:
+        if event == "c_return" or (_COLLECTING and self._thread in _COLLECTING):
             return
         if self._beneath is not None:
             if frame is self._beneath and event == "return":
                 self._beneath = None
         elif event == "call":
-            _, role, _ = self._codes.get(id(frame.f_code)) or self._meet(frame)
-            if role is not None:
+            if (key := id(frame.f_code)) in self._plain:
+                return
+            if key == _NOTE_DEATH:
+                self._beneath = frame
+            elif (role := (self._codes.get(key) or self._meet(frame))[1]) is not None:
                 self._enter(frame, role)
-        elif event == "c_call" or event == "return":
-            _, _, reflective = self._codes.get(id(frame.f_code), _NOTHING)
-            if reflective is not None and (event == "return" or callee in _REFLECTION):
-                self.names.resolve_reflection(frame, reflective)
-            if event == "c_call":
-                self._judge(frame, callee)
+        elif event == "return":
+            if (key := id(frame.f_code)) in self._reflective:
+                self.names.resolve_reflection(frame, self._reflective[key])
+        elif event == "c_call" and id(callee) not in self._pure:
+            if id(callee) in _REFLECTION and (mentions := self._reflective.get(id(frame.f_code))):
+                self.names.resolve_reflection(frame, mentions)
+            self._judge(frame, callee)
 
-    def _meet(self, frame: FrameType) -> tuple[Any, str | None, Mentions | None]:
-        code, mentions = frame.f_code, None
+    def _meet(self, frame: FrameType) -> tuple[CodeType, str | None]:
+        code = frame.f_code
         file = code.co_filename
         role = next(
             (role for (end, name), role in _LANDMARKS.items() if name == code.co_name and file.endswith(end)), None
@@ -151,17 +159,18 @@ class Profile:
         elif not file.startswith((PACKAGE, GENERATED)):
             if not self._capturing and ((stack := stack_of(frame)) and role is None):
                 self.first_calls[code] = stack[:-1]
-            mentions = self.names.add(code, frame.f_globals)
-            if not mentions.needs_frame:
-                mentions = None
+            if (mentions := self.names.add(code, frame.f_globals)).needs_frame:
+                self._reflective[id(code)] = mentions
         if not is_library(file):
             self._effects.check_mentions(frame)
         elif role in (None, "bookkeeping") and (not file.startswith("<") or file.startswith("<frozen")):
             verdict = purity.of_name(effects.name_of(frame))
             role = {Purity.FORWARDS: None, Purity.READS: "reads", Purity.EFFECT: "effect"}.get(verdict, role)
             role = "logs" if role == "effect" and any(part in file for part in _BOOKKEEPING) else role
-        self._codes[id(code)] = code, role, mentions
-        return code, role, mentions
+        self._codes[id(code)] = code, role
+        if role is None:
+            self._plain.add(id(code))
+        return code, role
 
     def _enter(self, frame: FrameType, role: str) -> None:
         self.seen.add(role)
@@ -227,10 +236,20 @@ class Profile:
         elif (module := getattr(callee, "__module__", None)) in ("torch", "torch._C"):
             if name == "_cuda_getCurrentBlasHandle":
                 self.seen.add("extension")
-            if name in vars(torch._C) or name in vars(torch):  # Python 3.14 also shows methods of its classes
+            if not effects.concerns_settings(name):
+                self._note_pure(callee)
+            elif name in vars(torch._C) or name in vars(torch):  # Python 3.14 also shows methods of its classes
                 self._effects.call_torch(frame, name)
         elif module != "builtins" or name in _IMPURE_BUILTINS:
             self._judge_function(frame, callee, purity.name_of_builtin(callee))
+        else:
+            self._note_pure(callee)
+
+    def _note_pure(self, callee: Any) -> None:
+        """A method is made anew for each call, and would keep its object alive."""
+        kind = type(getattr(callee, "__self__", None))
+        if (kind in (NoneType, ModuleType) or kind.__name__.startswith("pybind11")) and id(callee) not in _REFLECTION:
+            self._pure[id(callee)] = callee
 
     def _judge_tensor_method(self, frame: FrameType, tensor: Any, name: str) -> None:
         if name in ("tolist", "numpy", "apply_", "map_", "map2_"):
@@ -262,6 +281,8 @@ class Profile:
             verdict = Purity.EFFECT if any(slot.value is owner for slot in self._slots) else Purity.PURE
         if is_own and name.startswith("numpy."):
             self.seen.add("numpy")
+        elif verdict is Purity.PURE and not name.startswith("numpy."):
+            self._note_pure(callee)
         if verdict is Purity.EXTENSION:
             self.seen.add("extension")  # it may call cuBLAS with no op
             self.seen.update(["pointers"] if is_own else [])  # and launch kernels on any tensor that it is given
@@ -294,7 +315,7 @@ class Profile:
 
 
 _COLLECTING = collecting.threads
-_NOTHING = (None, None, None)
-_REFLECTION = (getattr, hasattr, setattr, delattr, vars, globals)
+_NOTE_DEATH = id(recorder.note_death.__code__)
+_REFLECTION = frozenset(map(id, (getattr, hasattr, setattr, delattr, vars, globals)))
 _CONTAINERS = frozenset((dict, list, tuple, str, set, frozenset))
 _IMPURE_BUILTINS = {name.removeprefix("builtins.") for name in purity.TABLE if name.startswith("builtins.")}

@@ -1,9 +1,9 @@
 """Work on the device that no op shows: what a graph gained between ops, and what it should have gained and did not."""
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,11 +51,24 @@ class UnseenKernels:
         self.between_ops: list[_Gain] = []
         self.follows_addresses = False  # a kernel ran that may load addresses from memory
         self._stream, self._depth, self._gap, self._count = stream, 0, 0, 0
+        self._count_nodes = graph_nodes.counter(stream)
         self._custom_steps: list[int] = []  # of custom ops that added nodes
         self._pointers: list[_Pointer] = []
 
     def begin(self) -> None:
-        self._count = graph_nodes.count(self._stream) or 0
+        self._count = self._count_nodes() or 0
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `with self:` around an op that calls no other."""
+        if self._depth:
+            return function(*args, **kwargs)
+        if self._count_nodes() != self._count:
+            self.collect()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._gap += 1
+            self._count = self._count_nodes() or 0
 
     def __enter__(self) -> None:
         if not self._depth:
@@ -70,7 +83,7 @@ class UnseenKernels:
 
     def collect(self) -> None:
         """Read the nodes that have been added since the last op."""
-        if (count := graph_nodes.count(self._stream)) is None:
+        if (count := self._count_nodes()) is None:
             self._pointers.clear()  # with nothing to go by, they are taken to be in the graph
             self._custom_steps[:] = [next_step()]
         elif count > self._count:
@@ -83,7 +96,7 @@ class UnseenKernels:
 
     def note_custom_op(self) -> None:
         """At the end of one."""
-        if graph_nodes.count(self._stream) != self._count:
+        if self._count_nodes() != self._count:
             self._custom_steps.append(next_step())
 
     def note_pointer(self, tensor: Tensor) -> None:

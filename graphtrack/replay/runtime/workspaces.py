@@ -34,6 +34,10 @@ class Workspaces:
             self._streams.append(stream)
         return True
 
+    def is_noted(self, device: torch.device) -> bool:
+        """Whether a matmul on the current stream would be no news."""
+        return device.type == "cuda" and raw_stream(device.index) in self._streams
+
     def count(self, device: torch.device) -> int:
         """How many private streams need a workspace. Ask it on the caller's stream."""
         return 1 + len(set(self._sides(device)) - {raw_stream(device.index)}) if self._streams else 0
