@@ -12,27 +12,30 @@ from graphtrack.liveness.planner import Lifetime
 from graphtrack.liveness.records import Op, Recording, Storage, View
 from graphtrack.liveness.spans import Spans
 
+_BORN = ("intermediate", "output")
+
 
 def is_born(storage: Storage) -> bool:
     """Whether the call allocated it."""
-    return storage.origin in ("intermediate", "output")
+    return storage.origin in _BORN
 
 
 def inputs(recording: Recording) -> set[int]:
     """The storages that were there before the call."""
-    return {storage.id for storage in recording.storages if not is_born(storage)}
+    return {storage.id for storage in recording.storages if storage.origin not in _BORN}
 
 
 def arguments(recording: Recording) -> dict[int, int]:
     """For each input that is an argument, or a storage of its own over an argument's bytes: that argument."""
     found: dict[int, int] = {}
     spans: dict[str, Spans[int]] = defaultdict(Spans)
-    for storage in recording.storages:
+    outside = [storage for storage in recording.storages if storage.origin not in _BORN]
+    for storage in outside:
         if storage.origin == "input":
             found[storage.id] = storage.id
             spans[storage.device].paint(storage.address, storage.address + storage.nbytes, storage.id)
-    for storage in recording.storages:
-        if not is_born(storage) and (owner := spans[storage.device].at(storage.address)) is not None:
+    for storage in outside if found else ():
+        if (owner := spans[storage.device].at(storage.address)) is not None:
             found.setdefault(storage.id, owner)
     return found
 
@@ -62,8 +65,8 @@ def survivors(recording: Recording) -> set[int]:
 
 def escaping(recording: Recording) -> set[int]:
     """The storages that the call allocated and left with a holder: in its result, or in the program's state."""
-    storage_of = _storages_of(recording)
-    return {storage_of[holder.view] for holder in recording.holders} - inputs(recording)
+    held = {holder.view for holder in recording.holders}
+    return {view.storage for view in recording.views if view.id in held} - inputs(recording)
 
 
 def lifetimes(storages: Iterable[Storage]) -> list[Lifetime]:
@@ -73,7 +76,7 @@ def lifetimes(storages: Iterable[Storage]) -> list[Lifetime]:
 
 def needed_ops(recording: Recording, ops: Sequence[Op], effects: Collection[int], results: set[int]) -> list[Op]:
     """Those of `ops` that `results` depend on. `effects` are the steps of ops that matter beyond what they write."""
-    storage_of, needed, found = _storages_of(recording), set(results), []
+    storage_of, needed, found = _storages_of(recording) if ops else {}, set(results), []
     for op in reversed(ops):
         if op.step in effects or any(storage_of[view] in needed for view in op.writes):
             needed.update(storage_of[view] for view in op.reads + op.writes + op.aliases)
@@ -83,6 +86,8 @@ def needed_ops(recording: Recording, ops: Sequence[Op], effects: Collection[int]
 
 def live_ranges(recording: Recording, ops: Sequence[Op], first: set[int], last: set[int]) -> dict[int, Lifetime]:
     """When each storage's bytes matter, counted in `ops`: `first` are filled before them, and `last` read after."""
+    if not (ops or first or last):
+        return {}
     storage_of, nbytes = _storages_of(recording), {storage.id: storage.nbytes for storage in recording.storages}
     used = ([storage_of[view] for view in op.reads + op.writes + op.aliases] for op in ops)
     born, died = dict[int, int](), {}

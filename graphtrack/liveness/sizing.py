@@ -13,7 +13,8 @@ _BLOCK, _SEGMENT = 512, 2 << 20
 
 def pool_nbytes(recording: Recording, device: str) -> int:
     """For the storages that a recorded call allocates on `device`."""
-    return seed_nbytes(dataflow.lifetimes(s for s in recording.storages if dataflow.is_born(s) and s.device == device))
+    large = (storage for storage in recording.storages if storage.nbytes > SMALL_NBYTES and storage.device == device)
+    return seed_nbytes(dataflow.lifetimes(filter(dataflow.is_born, large)))
 
 
 def seed_nbytes(lifetimes: Sequence[Lifetime]) -> int:

@@ -25,10 +25,10 @@ class Expr(Variable, frozen=True):
     """`function(*args)`, evaluated once. An argument that is no `Variable` is a constant.
 
     "method" takes an object, a name and arguments; "dict" takes keys and values in turn; "first" gives its first
-    argument, after the others have had their effects.
+    argument, after the others have had their effects; "chain" joins tuples.
     """
 
-    function: Callable[..., Any] | Literal["tuple", "list", "dict", "method", "first"]
+    function: Callable[..., Any] | Literal["tuple", "list", "dict", "method", "first", "chain"]
     args: tuple[Any, ...] = ()
 
 
@@ -67,13 +67,18 @@ class Source:
         """The name of a constant, or of a variable, which is evaluated here if it has not been yet."""
         if (name := self._names.get(id(node))) is not None:
             return name
-        if type(node) is Lookup:
-            return self.define(node, self.read(self._spell(node.function, node.args)))
-        if type(node) is Expr:
-            return self.define(node, self._assign(self.body, self._spell(node.function, node.args)))
-        if issubclass(type(node), Variable):
+        if (cls := type(node)) is Lookup:
+            name = self.read(self._spell(node.function, node.args))
+        elif cls is Expr:
+            name = self._assign(self.body, self._spell(node.function, node.args))
+        elif issubclass(cls, Variable):
             raise KeyError(node)  # it is used before it is defined
-        return self.constant(node)
+        else:
+            name = f"c{len(self._constants)}"
+            self._constants[name] = node
+        self._variables.append(node)
+        self._names[id(node)] = name
+        return name
 
     def values(self, nodes: Iterable[Any]) -> str:
         return commas(map(self.value, nodes))
@@ -129,6 +134,8 @@ class Source:
         if function == "method":
             return f"{self.value(args[0])}.{args[1]}({self.values(args[2:])})"
         names = [*map(self.value, args)]
+        if function == "chain":
+            return f"({commas(map('*{}'.format, names))})"
         if function == "dict":
             return f"{{{commas(map('{}: {}'.format, names[::2], names[1::2]))}}}"
         return names[0] if function == "first" else _DISPLAYS[function].format(commas(names))

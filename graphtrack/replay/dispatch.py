@@ -196,7 +196,7 @@ class Dispatcher:
                 return self._diverted(instead)
         self.budget.spend(0 if lost_its_pool else budget.WALK)
         seen = padding.pad(args, kwargs) if padding else (args, kwargs)
-        with interrupts.Held():
+        with interrupts.Held(), uncollected():
             if not profile_hook.gets_events():
                 return self._eagerly("inside a trace function, as at a debugger's prompt, where no call can be watched")
             is_alone = not self._turns.are_others_running()

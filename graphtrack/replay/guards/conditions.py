@@ -24,6 +24,8 @@ CONDITIONS = {
     "builtin": "{0} is {1} or {1} == {0}",
     "id": "id({0}) == {1}",
     "value": "{0} is {1} or {2}({0}, {1})",
+    "values": "all(map({2}, {0}, {1})) or {3}({0}, {1})",
+    "empty dicts": "[*map(type, {0})] == {1} and not any({0})",
     "contents": "{2}({0}) == {1}",
     "type": "type({0}) is {1}",
     "length": "type({0}) is {1} and len({0}) == {2}",
@@ -51,6 +53,7 @@ class RegionGuards(Struct, frozen=True):
 
     guards: tuple[Guard, ...]
     containers: tuple[Variable, ...]
+    groups: tuple[Variable, ...]  # tuples of more containers
     places: tuple[Place, ...]  # of each container
     values: tuple[Variable, ...]
 
@@ -67,7 +70,9 @@ def write_guards(source: Source, guards: Iterable[Guard]) -> None:
 
 
 def _watched(region: RegionGuards) -> WatchedRegion:
-    found = Expr("tuple", (Expr("tuple", region.containers), Expr("tuple", region.values)))
+    containers = Expr("tuple", region.containers)
+    containers = Expr("chain", (containers, *region.groups)) if region.groups else containers
+    found = Expr("tuple", (containers, Expr("tuple", region.values)))
     return WatchedRegion(_function(Source("check_region"), region.guards, found), region.places)
 
 

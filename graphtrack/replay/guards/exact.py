@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -12,7 +13,7 @@ import torch
 from graphtrack.compat import dynamo, modes, object_layout
 from graphtrack.compat.address_check import AddressCheck
 from graphtrack.compat.dict_tables import WHOLE, DictUse
-from graphtrack.observe.source import Lookup
+from graphtrack.observe.source import Lookup, Variable
 from graphtrack.replay.guards.conditions import Guard, RegionGuards
 from graphtrack.replay.guards.fast_check import Place
 from graphtrack.replay.state.hints import contents
@@ -25,6 +26,8 @@ _LEAVES = (Kind.VALUE, Kind.IDENTITY, Kind.UNREAD)
 _UNWATCHED_KINDS = (Kind.SAME, Kind.ARRAY, Kind.SET, Kind.LAZY)
 _UNWATCHED_TYPES: tuple[type, ...] = (collections.deque, threading.local, torch.Tensor, *weakref.ProxyTypes)
 _WORTH_A_FAST_CHECK = 16  # tensors
+_VALUES, _EMPTY_DICTS = 16, 3  # in one container, from which they share a guard
+_BUILT_IN = type(len)
 
 
 class SlotUses(NamedTuple):
@@ -63,10 +66,10 @@ def slot_guards(snapshot: Snapshot, find: Lookups, uses: SlotUses, vocabulary: s
 
 def known_objects(snapshot: Snapshot) -> Iterator[tuple[weakref.ref[object], str]]:
     """The objects that the guards know by identity, with their names. A graph must end when one of them dies."""
-    for slot in snapshot.slots:
+    known = {id(s.value): s for s in reversed(snapshot.slots) if s.parent is None or s.kind is Kind.IDENTITY}
+    for slot in known.values():
         # Built-in methods are made anew at each lookup, so a weak reference to one is of no use.
-        is_known = (slot.kind is Kind.IDENTITY or slot.parent is None) and not isinstance(slot.value, (dict, type(len)))
-        if is_known and type(slot.value).__weakrefoffset__:
+        if not isinstance(slot.value, (dict, _BUILT_IN)) and type(slot.value).__weakrefoffset__:
             yield weakref.ref(slot.value), f"`{slot.path}`"
 
 
@@ -74,22 +77,54 @@ def _region(root: Slot, find: Lookups, uses: SlotUses, inline: list[Slot]) -> Re
     """Those of a region's slots that the fast check cannot watch are added to `inline`."""
     watched: dict[Slot, None] = {}
     _sort_out(root, uses, watched, inline)
-    containers = [slot for slot in watched if slot.kind not in _LEAVES]
-    numbers: dict[Slot | None, int] = {None: 0} | {slot: at for at, slot in enumerate(containers, 1)}
-    values = (s for s in watched if s.kind is Kind.VALUE or (s.kind is Kind.IDENTITY and type(s.value) is type(len)))
-    return RegionGuards(
-        tuple(_guards_of(watched, find, uses, exact=True)),
-        tuple(map(find.__getitem__, containers)),
-        tuple(Place(numbers[slot.parent], _dict_use(slot, uses, watched)) for slot in containers),
-        tuple(find[slot] for slot in values if _is_guarded(slot, uses)),
-    )
+    single, numbers, grouped = dict(watched), dict[Slot | None, int]({None: 0}), list[Guard]()
+    containers, values, empties, places, more_places = [], [], [], list[Place](), list[Place]()
+    for slot in watched:
+        if slot not in single:
+            continue
+        if (kind := slot.kind) not in _LEAVES:
+            containers.append(find[slot])
+            places.append(Place(numbers[slot.parent], _dict_use(slot, uses, watched)))
+            numbers[slot] = len(places)
+            for guard, members in _groups(slot, find, watched) if len(slot.children) >= _EMPTY_DICTS else ():
+                grouped.append(guard)
+                (values if guard.kind == "values" else empties).append(guard.args[0])
+                more_places += [Place(numbers[slot], WHOLE)] * (0 if guard.kind == "values" else len(members))
+                for member in members:
+                    del single[member]
+        elif (kind is Kind.VALUE or (kind is Kind.IDENTITY and type(slot.value) is _BUILT_IN)) and _is_guarded(slot, uses):
+            values.append(find[slot])
+    guards = *_guards_of(single, find, uses, exact=True), *grouped
+    return RegionGuards(guards, tuple(containers), tuple(empties), (*places, *more_places), tuple(values))
+
+
+def _groups(parent: Slot, find: Lookups, watched: Collection[Slot]) -> Iterator[tuple[Guard, list[Slot]]]:
+    """One guard for many items of a container: a module's empty dicts, which are most of a model's slots, or a table."""
+    if type(parent.value) not in (dict, list, tuple):
+        return
+    values, empties = [], []
+    for slot in parent.children.values():
+        if slot.step == "item" and not slot.write_only and slot in watched:
+            if slot.kind is Kind.VALUE:
+                values.append(slot)
+            elif slot.kind is Kind.DICT and type(slot.value) in PLAIN_DICTS and not (slot.value or slot.children):
+                empties += [slot] if slot.keys is None else ()
+    if len(values) >= _VALUES:
+        expected = tuple([slot.value for slot in values])
+        yield Guard("values", (_items(find[parent], values), expected, operator.is_, same_value)), values
+    if len(empties) >= _EMPTY_DICTS:
+        yield Guard("empty dicts", (_items(find[parent], empties), [type(slot.value) for slot in empties])), empties
+
+
+def _items(container: Variable, slots: list[Slot]) -> Lookup:
+    return Lookup(operator.itemgetter(*[slot.key for slot in slots]), (container,))
 
 
 def _dict_use(slot: Slot, uses: SlotUses, watched: Collection[Slot]) -> DictUse:
     if slot.keys is None:
         return WHOLE
-    children = (child for child in slot.children.values() if child in watched and _is_guarded(child, uses))
-    return DictUse(slot.keys, frozenset(child.key for child in children))
+    keys = [s.key for s in slot.children.values() if s in watched and (not s.write_only or _is_guarded(s, uses))]
+    return DictUse(slot.keys, frozenset(keys))
 
 
 def _is_guarded(slot: Slot, uses: SlotUses) -> bool:
@@ -111,8 +146,12 @@ def _sort_out(slot: Slot, uses: SlotUses, watched: dict[Slot, None], inline: lis
     watched[slot] = None
     if is_tensor or kind in _LEAVES:
         inline += [*slot.subtree()][1:] if slot.children else ()
-    else:
-        for child in slot.children.values():
+        return
+    for child in slot.children.values():
+        is_plain = child.kind is Kind.VALUE or (child.kind is Kind.DICT and type(child.value) in PLAIN_DICTS)
+        if is_plain and child.step == "item" and not child.children:  # as most are
+            watched[child] = None
+        else:
             _sort_out(child, uses, watched, inline)
 
 
@@ -132,6 +171,8 @@ def _guards_of(slots: Collection[Slot], find: Lookups, uses: SlotUses, *, exact:
             yield _GUARDS[slot.kind](slot, find)
         elif id(slot.value) not in uses.padded and (first := tensors.setdefault(id(slot.value), slot)) is not slot:
             yield Guard("same", (find[slot], find[first]))  # Dynamo's check fails if it is given one tensor twice
+    if not (tensors or uses.by_value):
+        return
     steady = [
         s for key, s in tensors.items() if not exact and key in uses.by_pointer and object_layout.can_watch(s.value)
     ]

@@ -79,7 +79,7 @@ class StateCheck:
         self._fast: Witness = []
         self._unwatched = list(range(len(regions)))  # checked exactly on every call
         self._backoff = _SHORTEST_BACKOFF
-        self._countdown = 1  # a graph that is used once never pays for its words
+        self._countdown = 2  # a graph that is used once never pays for its words
 
     def holds(self) -> bool:
         if not (is_unchanged(self._fast) or self._unwatch_changed()):

@@ -134,7 +134,8 @@ class Journal:
         self.replacements = {id(slot.value): stand_in for slot, stand_in in stand_ins.items()}
         self.replacements[id(snapshot.kwargs.value)] = dict(snapshot.kwargs.value)
         args = list(snapshot.args.value)
-        for slot in reversed(snapshot.slots):  # children first, so that tuples are rebuilt from the inside
+        holders = [slot for slot in snapshot.slots if slot.kind is Kind.SEQUENCE or type(slot.value) is weakref.ref]
+        for slot in reversed(holders):  # children first, so that tuples are rebuilt from the inside
             if type(slot.value) is weakref.ref and id(slot.value()) in self.replacements:  # as an RNN keeps them
                 self.replacements[id(slot.value)] = weakref.ref(self.replacements[id(slot.value())])
             elif issubclass(type(slot.value), tuple) and slot.kind is Kind.SEQUENCE:
@@ -177,10 +178,11 @@ class Journal:
             put_item(target, key, value)
 
     def _remember(self) -> None:
+        current = self.replacements.get
         for slot in self.snapshot.slots:
-            value = self.current(slot)
+            value = current(id(slot.value), slot.value)
             if slot.kind is Kind.DICT:
-                self._before[slot] = dict(dict.items(value))
+                self._before[slot] = value.copy() if type(value) is dict else dict(dict.items(value) or ())
                 if slot.keys is None and not slot.argument and slot is not self.snapshot.kwargs and len(value) > 1:
                     self._orders[slot] = members_of(value)
             elif slot.kind is Kind.SEQUENCE and not isinstance(value, tuple):
@@ -220,12 +222,12 @@ class Journal:
         return stores, bumped, next(iter(obstacles), None)
 
     def _stores(self, names: Names) -> Iterator[Assignment]:
-        is_alone = len(sys._current_frames()) == 1
+        is_alone, current = len(sys._current_frames()) == 1, self.replacements.get
         for slot, before in self._attributes.items():
             if slot.parent and _differs(before, now := attribute(self.current(slot.parent), slot.key)):
                 yield Assignment(slot.parent, slot.key, before, now)
         for slot, before in self._before.items():
-            now = self.current(slot)
+            now = current(id(slot.value), slot.value)
             if slot.kind is Kind.DICT:
                 if type(now) in PLAIN_DICTS and (not (before or now) or _is_unchanged(before, now)):
                     continue

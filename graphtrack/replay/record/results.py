@@ -70,8 +70,10 @@ class Results:
         self._find, self._stand_ins, self._recorder, self._hints = find, stand_ins, recorder, hints
         self._padded, last_first = log.snapshot.padded(padding), log.snapshot.slots[::-1]
         # The first slot that has each object, or what stood in for it; and the first on each storage.
-        self._slots = {id(log.current(s)): s for s in last_first if s.kind not in (Kind.VALUE, Kind.SAME)}
-        self._owners = {serial(stand_ins.seen(s).untyped_storage()): s for s in last_first if s.kind is Kind.TENSOR}
+        self._slots = {id(s.value): s for s in last_first if s.kind is not Kind.VALUE and s.kind is not Kind.SAME}
+        self._slots |= {id(new): self._slots.pop(old) for old, new in log.replacements.items() if old in self._slots}
+        tensors = log.snapshot.of_kind(Kind.TENSOR)
+        self._owners = {serial(stand_ins.seen(s).untyped_storage()): s for s in reversed(tensors)}
         self._cut = {key: dims for key, dims in cuts.items() if key not in self._slots}
         self._returned = {*map(id, tensors_in([result]))} - self._slots.keys() - self._cut.keys()
         self._built: dict[int, Any] = {}

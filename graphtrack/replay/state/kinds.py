@@ -72,6 +72,13 @@ def kind_of(walk: "SlotWalk", slot: Slot) -> Kind:
     return Kind.OBJECT if by_content or not can_weakref(value) else Kind.IDENTITY
 
 
+def is_plain_module(cls: type) -> bool:
+    """Whether its instances are modules whose state is all in their dicts."""
+    others = (dict, set, *SEQUENCES, threading.local, BaseException, Transparent, torch.jit.ScriptModule)
+    is_module = issubclass(cls, torch.nn.Module) and not issubclass(cls, (*others, *hidden.CONSUMED))
+    return is_module and not any(children.members(cls))
+
+
 def has_inside(value: object) -> bool:
     cls = type(value)
     if issubclass(cls, _OPAQUE) or str(cls.__module__).startswith(nn_modules.OPAQUE_PACKAGES):

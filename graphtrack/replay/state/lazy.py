@@ -29,12 +29,14 @@ _FEW = 16  # the items of a container this short are each judged on their own
 def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
     """Make the slot of one of `TYPES` lazy, if it should be. `keys` are those that bytecode shows to be used."""
     value, names, uses = slot.value, walk.names, walk.names.lazy
+    if slot.key in nn_modules.BOOKKEEPING:
+        return False
     is_forced = slot.path in uses.forced
     if not (is_forced or _weight(value) > uses.large) or slot.path in uses.whole:
         return False
     is_bounded = keys is not None if type(value) in PLAIN_DICTS else keys == {APPEND} and type(value) in APPENDABLE
     is_input = type(value) is np.ndarray and slot.parent in (walk.snapshot.args, walk.snapshot.kwargs)
-    if (is_bounded and not is_forced) or is_input or slot.key in nn_modules.BOOKKEEPING or _is_model(value):
+    if (is_bounded and not is_forced) or is_input or _is_model(value):
         return False
     # Compiled code has guards of its own, and `type(x)` sees through a proxy.
     if names.traced or names.asks_types or not walk.subject.can_restart or not _is_replaceable(slot, walk.snapshot):

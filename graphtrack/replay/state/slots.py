@@ -103,5 +103,7 @@ def same_value(one: Any, other: Any) -> bool:
 
 def members_of(container: Any) -> list[Any]:
     """A dict's keys or a set's items, listed without running a subclass's own code."""
+    if type(container) is dict:
+        return list(container)
     base: Any = next(base for base in (collections.OrderedDict, dict, set, frozenset) if isinstance(container, base))
     return list(base.__iter__(container))

@@ -5,6 +5,7 @@ known by identity (a module, a function, a class, a namespace) and ends where th
 """
 
 import collections
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -57,7 +58,8 @@ class SlotWalk:
         self.entered: set[int] = set()  # the code of the functions whose cells have slots
         self.scripts: set[int] = set()  # TorchScript's objects, by their hash
         self.keyed: collections.deque[Slot] = collections.deque()  # sets and dicts whose members are still to come
-        self.paths: set[str] = set()
+        self.paths: dict[str, int] = {}  # with the number of slots that would have had each
+        self.is_plain_module = functools.cache(kinds.is_plain_module)
         self.pending: collections.deque[Callable[[], None]] = collections.deque()
         self.snapshot = Snapshot(
             Slot("args", (), None, "root", 0, kind=Kind.SEQUENCE), Slot("kwargs", {}, None, "root", 1, kind=Kind.DICT)
@@ -111,12 +113,14 @@ class SlotWalk:
         return slot
 
     def place(self, parent: Slot, step: Step, key: Any, value: Any, path: str) -> Slot:
-        unique, copies = path, 1
-        while unique in self.paths:
-            unique = f"{path}#{(copies := copies + 1)}"
-        self.paths.add(unique)
-        slot = parent.children[step, key] = Slot(unique, value, parent, step, key, parent.argument, parent.depth + 1)
-        slot.is_fixed = parent.is_fixed or step == "member" or step == "view"
+        if (copies := self.paths.get(path, 0) + 1) > 1:
+            while (unique := f"{path}#{copies}") in self.paths:
+                copies += 1
+            self.paths[path], path = copies, unique
+        self.paths[path] = 1
+        slot = parent.children[step, key] = Slot(path, value, parent, step, key, parent.argument, parent.depth + 1)
+        if parent.is_fixed or step == "member" or step == "view":
+            slot.is_fixed = True
         self.snapshot.slots.append(slot)
         return slot
 
@@ -128,12 +132,14 @@ class SlotWalk:
         if (step, key) in parent.children or self.snapshot.obstacle:
             return
         slot = self.place(parent, step, key, value, path)
-        slot.argument = argument or parent.argument
-        slot.write_only = not read
+        if argument or not read:
+            slot.argument, slot.write_only = argument or parent.argument, not read
         if len(self.snapshot.slots) > MAX_SLOTS:
             self.refuse_size(slot)
-        elif not (is_dict := type(value) in PLAIN_DICTS) and is_value(value):
-            if read and type(value) not in children.ATOMS:
+        elif type(cls := type(value)) is type and cls in children.ATOMS:
+            pass
+        elif not (is_dict := cls in PLAIN_DICTS) and is_value(value):
+            if read:
                 roots.look_behind(self, value, slot.path)
         elif not read:
             slot.kind = Kind.UNREAD
@@ -143,6 +149,10 @@ class SlotWalk:
                 self.expand(first, keys)  # it may be used in more ways through this slot
         elif is_dict and not value and keys is None and slot.depth <= MAX_DEPTH:
             slot.kind, self.seen[id(value)] = Kind.DICT, slot  # a module has a dozen of these
+        elif type(cls) is type and self.is_plain_module(cls) and self.follows_state and slot.path not in self.loose:
+            slot.kind = Kind.IDENTITY  # as below, with fewer questions
+            if id(value) not in self.rooted:
+                self.pending.append(functools.partial(self.expand_module, self.root(value, slot.path, Kind.OBJECT)))
         else:
             slot.kind = kinds.kind_of(self, slot)
             if slot.kind is Kind.IDENTITY:
@@ -192,8 +202,9 @@ class SlotWalk:
         elif slot.kind is Kind.SET:
             if not isinstance(value, bytearray) and not children.ATOMS.issuperset(map(type, value)):
                 self.keyed.append(slot)
-        elif slot.kind is Kind.TENSOR and (self.grads or self.names.takes_gradients):
-            if value.requires_grad or cls is torch.nn.Parameter:  # the call may unfreeze it for a while
+        elif slot.kind is Kind.TENSOR:
+            may_train = value.requires_grad or cls is torch.nn.Parameter  # the call may unfreeze it for a while
+            if may_train and (self.grads or self.names.takes_gradients):
                 is_hookable = self.names.takes_gradients or (self.names.runs_backward and value.is_leaf)
                 for name in ("grad",) * (self.grads and value.is_leaf) + nn_modules.TENSOR_HOOKS * is_hookable:
                     self.add(slot, "attr", name, getattr(value, name), f"{slot.path}.{name}")
@@ -237,6 +248,10 @@ class SlotWalk:
                 self.add_instance_dict(slot)
         roots.add_region(self, cls, cls.__name__)
 
+    def expand_module(self, slot: Slot) -> None:
+        self.add_instance_dict(slot)
+        roots.add_region(self, cls := type(slot.value), cls.__name__)
+
     def expand_dict(self, slot: Slot, keys: Keys, fresh: bool) -> None:
         slot.keys = None if keys is None or not (fresh or slot.keys is not None) else keys | (slot.keys or frozenset())
         if slot.keys is None and not self.has_room(slot, dict.__len__(slot.value) - len(slot.children)):
@@ -264,18 +279,17 @@ class SlotWalk:
             slot.kind, slot.first = Kind.SAME, first
             return
         slot.kind = Kind.DICT
-        bases = type(owner.value).__mro__
-        traced = self.names.traced and any(map(nn_modules.is_builtin_layer, bases))
-        whole = traced or any(cls in self.names.reflected for cls in bases)
-        slot.keys = None if whole else self.attributes
+        bases, names = type(owner.value).__mro__, self.names
+        traced = names.traced and any(map(nn_modules.is_builtin_layer, bases))
+        slot.keys = None if traced or not names.reflected.isdisjoint(bases) else self.attributes
         if Transparent in bases:
             slot.keys = self.attributes - Transparent.OWN_FIELDS - {"__wrapped__"}
         self.add_attributes(slot, owner.path)
 
     def add_attributes(self, slot: Slot, owner: str, *, is_global: bool = False) -> None:
-        names = self.names
+        names, keys, stored = self.names, slot.keys, self.names.stored
         for name, value in list(slot.value.items()):
-            if not (slot.keys is None or name in slot.keys or name in names.stored):
+            if not (keys is None or name in keys or name in stored):
                 continue
             path = f"{owner}.{name}" if owner else name
             if slot.keys is None:
