@@ -10,7 +10,19 @@ from rich.table import Table
 from benchmarks.eager_programs import PROGRAMS
 from benchmarks.programs import PEERS
 
-PARTS = ("calls", "memory", "startup", "host", "throughput", "programs", "bandwidth", "track", "plan", "dumps")
+PARTS = (
+    "calls",
+    "memory",
+    "startup",
+    "scaling",
+    "host",
+    "throughput",
+    "programs",
+    "bandwidth",
+    "track",
+    "plan",
+    "dumps",
+)
 
 
 def as_markdown(table: Table) -> str:

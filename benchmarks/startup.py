@@ -17,9 +17,11 @@ from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.snapshot import Subject
 
 CALLS = {"tensordict": 3, "reduce-overhead": 3, "capture": 2, "backend": 2}  # up to the first replay; others take 1
+COMPILED = ("reduce-overhead", "backend")
 
 
-def first_replay_ms(name, build):
+def first_replays_ms(name, build):
+    """To the end of the first replay, and of the two after it, in which `capture` sets up its fast checks."""
     torch.compiler.reset()
     function, make_arguments = build()
     arguments = make_arguments()
@@ -28,7 +30,11 @@ def first_replay_ms(name, build):
     for _ in range(CALLS.get(name, 1)):
         wrapped(*arguments)
     synchronize()
-    return (time.perf_counter() - start) * 1e3
+    first = time.perf_counter()
+    for _ in range(2):
+        wrapped(*arguments)
+    synchronize()
+    return (first - start) * 1e3, (time.perf_counter() - first) * 1e3
 
 
 class EmptyMode(TorchDispatchMode):
@@ -74,10 +80,16 @@ def run(device, quick):
         "4 parameters, 8 in": lambda: models.stack(device, 4, 8),
         f"Llama decode, {layers} layers": lambda: models.llama_decode(device, layers),
     }
-    result = table("Milliseconds to the first replay, compile caches warm", device, "", *tools)
+    result = table("Milliseconds to the first replay, compile caches warm", device, "", *tools, "capture / by hand")
     for label, build in builds.items():
-        times = [min(first_replay_ms(name, build) for _ in range(1 if quick else 2)) for name in tools]
-        result.add_row(label, *(f"{ms:.0f}" for ms in times))
+        runs = {name: [] for name in tools}
+        for turn in range(1 if quick else 7):
+            for name in (name for name in tools if turn < 2 or name not in COMPILED):
+                runs[name].append(first_replays_ms(name, build))
+        first, later = ({name: min(run[at] for run in runs[name]) for name in tools} for at in (0, 1))
+        ratio = f"{first['capture'] / first['by hand']:.1f}" if "by hand" in first else ""
+        result.add_row(label, *(f"{ms:.0f}" for ms in first.values()), ratio)
+    result.add_row("its next two replays", *(f"{ms:.0f}" for ms in later.values()), "")
     columns = "ops", "an op in eager", "empty mode", "observer", "whole warm-up"
     costs = table("Microseconds added to an op, best (median)", device, "", *columns)
     for label, build in {"x + x": lambda: additions(device), **builds}.items():

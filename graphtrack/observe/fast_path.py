@@ -109,7 +109,9 @@ class FastObserver(Observer):
                             elif cls not in _NOT_TENSORS:
                                 raise ValueError
                         if kwargs:
-                            is_placed = "generator" not in kwargs and kwargs.get("device", is_placed and device) == device
+                            is_placed = (
+                                "generator" not in kwargs and kwargs.get("device", is_placed and device) == device
+                            )
                     except (RuntimeError, ValueError):  # also from a tensor with no storage, a thread with no caller
                         is_placed = False
                     if is_placed:

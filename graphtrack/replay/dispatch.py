@@ -362,6 +362,7 @@ class Dispatcher:
                 if after.obstacle is None:
                     policy = miss.candidates.policy
                     policy.note_warmup(WarmState(warmup), met, before, after, hints, miss.padding, recorder.is_born)
+                del after  # before the collector is back, which would go through all its slots
                 self._warmed, self._last_refused = recorder, None
                 self.budget.can_pad = not (self.subject.is_part or warmup.obstacles)
                 if self._cutter is not None:

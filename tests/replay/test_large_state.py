@@ -83,6 +83,7 @@ def words():
 USES = {
     "item": (numbers, lambda t: t[N // 2], put(N // 2, -1)),
     "an equal item of another type": (numbers, lambda t: 3 if isinstance(t[1], bool) else 4, put(1, True)),
+    "an equal item among all": (numbers, lambda t: sum(isinstance(n, bool) for n in t), put(1, True)),
     "last item": (numbers, lambda t: t[-1], lambda t: t.append(7)),
     "slice": (numbers, lambda t: sum(t[-3:]), put(-2, 0)),
     "length": (numbers, len, lambda t: t.pop()),
@@ -108,7 +109,7 @@ USES = {
     "deque": (lambda: collections.deque(numbers(), N), lambda t: t[0], lambda t: t.append(0)),
     "inner item": (lambda: [{"a": i} for i in range(N)], lambda t: t[3]["a"], lambda t: t[3].update(a=0)),
     "inner container": (lambda: [numbers() for _ in range(20)], lambda t: t[3][4], lambda t: put(4, 0)(t[3])),
-    "array's shape": (lambda: np.ones((N, 16)), lambda t: t.shape[1], lambda t: setattr(t, "shape", (-1, 8))),
+    "array's shape": (lambda: np.ones((N, 16)), lambda t: t.shape[1], lambda t: t.resize((2 * N, 8))),
     "array's bytes": (lambda: np.ones((N, 16), "f"), lambda t: torch.from_numpy(t)[3, 4], put(3, 2)),
 }
 

@@ -92,14 +92,16 @@ def _region(root: Slot, find: Lookups, uses: SlotUses, inline: list[Slot]) -> Re
                 more_places += [Place(numbers[slot], WHOLE)] * (0 if guard.kind == "values" else len(members))
                 for member in members:
                     del single[member]
-        elif (kind is Kind.VALUE or (kind is Kind.IDENTITY and type(slot.value) is _BUILT_IN)) and _is_guarded(slot, uses):
+        elif (kind is Kind.VALUE or (kind is Kind.IDENTITY and type(slot.value) is _BUILT_IN)) and _is_guarded(
+            slot, uses
+        ):
             values.append(find[slot])
     guards = *_guards_of(single, find, uses, exact=True), *grouped
     return RegionGuards(guards, tuple(containers), tuple(empties), (*places, *more_places), tuple(values))
 
 
 def _groups(parent: Slot, find: Lookups, watched: Collection[Slot]) -> Iterator[tuple[Guard, list[Slot]]]:
-    """One guard for many items of a container: a module's empty dicts, which are most of a model's slots, or a table."""
+    """One guard for many items of a container: a table's numbers, or a module's empty dicts, of which it has six."""
     if type(parent.value) not in (dict, list, tuple):
         return
     values, empties = [], []
