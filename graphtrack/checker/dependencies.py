@@ -10,11 +10,10 @@ import msgspec
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.checker.captures import CheckingObserver
 from graphtrack.checker.preconditions import Dependency, always, never
 from graphtrack.checker.routes import Router
-from graphtrack.checker.storage_table import SharedPool, TrackedStorage, covering, is_owner
-from graphtrack.checker.weak_paths import PathEnd
+from graphtrack.checker.storage_table import SharedPool, StorageTable, TrackedStorage, covering, is_owner
+from graphtrack.checker.weak_paths import PathEnd, WeakPaths
 from graphtrack.liveness.accesses import Access
 from graphtrack.liveness.spans import Spans
 from graphtrack.memory.blob import blob_of
@@ -45,9 +44,11 @@ def _any_alive(references: list[weakref.ref[UntypedStorage]]) -> bool:
 class DependencyFinder:
     """Works them out for one capture."""
 
-    def __init__(self, observer: CheckingObserver, pool: SharedPool, segments: Segments) -> None:
-        self._table, self._paths, self._casts = observer.storage_table, observer.paths, observer.casts
-        self._pool, self._segments, self._router = pool, segments, Router(observer.used_names)
+    def __init__(
+        self, table: StorageTable, paths: WeakPaths, router: Router, pool: SharedPool, segments: Segments
+    ) -> None:
+        self._table, self._paths, self._router, self._pool, self._segments = table, paths, router, pool, segments
+        self.casts: dict[int, int] = {}  # the weight that autocast's cache made a storage from
         self._private: Spans[bool] = Spans()
         for segment in segments:
             if tuple(segment["segment_pool_id"]) != (0, 0):
@@ -61,6 +62,9 @@ class DependencyFinder:
         if tracked.is_alias:
             return self._with_owner(found, accesses)
         return self._with_host_owner(found, accesses) if tracked.record.device == "cpu" else [found]
+
+    def names_of(self, storage: int) -> list[str]:
+        return [self._router.route(end).path for end in self._paths.ends.get(storage, ())]
 
     def _in_a_pool(self, found: Dependency) -> Dependency:
         """Only later captures into the same pool get its free blocks, and its write history follows those."""
@@ -122,7 +126,7 @@ class DependencyFinder:
         likeliest = [route for route in taken if route.spelled_out] or taken or followable
         # A path that was given a new tensor during the capture is the captured code's own business.
         watched = [route for route in likeliest if not route.leads_elsewhere()]
-        if not ends and (weights := self._paths.ends.get(self._casts.get(first.storage, 0))):
+        if not ends and (weights := self._paths.ends.get(self.casts.get(first.storage, 0))):
             names = [f"{self._router.route(weights[0]).path}.to(torch.{first.dtype})"]
             note = "autocast caches such casts only until its block ends: pass it `cache_enabled=False`"
         tracked.note_paths(names, watched)

@@ -1,15 +1,17 @@
 """Watching the ops between replays: they read graphs' outputs, fill their inputs and move their storages."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from graphtrack.checker.captures import access_to, certain_reads, may_make_aliases
+from graphtrack.checker.graph_gradients import held_gradients
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.session import Session
-from graphtrack.checker.storage_table import TrackedStorage
+from graphtrack.checker.storage_table import EagerUse, TrackedStorage
 from graphtrack.compat import dispatcher, launches
 from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.liveness.accesses import pool_effects
@@ -37,6 +39,7 @@ class EagerWatcher(Interceptor):
         super().__init__()
         self._session = session
         self._thread = threading.local()
+        self._not_gradients: weakref.WeakSet[TrackedStorage] = weakref.WeakSet()
 
     def watch_thread(self, change: int) -> None:
         """Count this thread's reasons to be watched up or down."""
@@ -88,7 +91,7 @@ class EagerWatcher(Interceptor):
     def run(self, call: Call) -> Any:
         reads = certain_reads(call)
         with dispatcher.without_torch_function():
-            violation = self._check(call, reads)
+            violation = self._check(call, reads) or self._check_accumulation(call)
         if violation is not None:
             self._session.report([violation])
         self.look_inside(call)
@@ -100,9 +103,27 @@ class EagerWatcher(Interceptor):
     def _check(self, call: Call, reads: list[Tensor]) -> Violation | None:
         for tensor in reads:
             tracked = self._session.storage_table.find(storage_of(tensor))
+            if tracked is not None and tracked.followers:
+                tracked.tell_followers("reads", *byte_range(tensor))
             if tracked is not None and tracked.pool and (writer := tracked.spoiler(*byte_range(tensor), None)):
                 return Violation("overwritten", tracked, access_to(tensor, call.name, sites.user_site()), writer=writer)
         return None
+
+    def _check_accumulation(self, call: Call) -> Violation | None:
+        """Autograd keeps the first gradient that it is given as `.grad`, and adds the next one to it."""
+        if call.name != "aten.add_.Tensor" or len(call.reads) != 2:
+            return None
+        tracked, total = self._session.storage_table.find(storage_of(call.reads[0])), call.reads[0]
+        if tracked is None or tracked.filler is None or storage_of(call.reads[1]) is not tracked.reference():
+            return None
+        if byte_range(total) != byte_range(call.reads[1]) or tracked in self._not_gradients:
+            return None
+        held = (names for _, gradient, names in held_gradients() if storage_of(gradient) is tracked.reference())
+        if (names := next(held, None)) is None:
+            self._not_gradients.add(tracked)  # the search is slow
+            return None
+        access = access_to(total, call.name, sites.user_site() or sites.backward_site())
+        return Violation("overwritten", tracked, access, names, writer=tracked.filler, cause="doubled")
 
     def _note(self, call: Call, reads: list[Tensor], result: Any) -> None:
         table, just_made = self._session.storage_table, may_make_aliases(call)
@@ -111,7 +132,11 @@ class EagerWatcher(Interceptor):
                 table.note_move(storage)
                 if call.touches_bytes:
                     updated = any(read is tensor for read in reads)
-                    tracked.note_refill(copied=bool(reads) and not updated)
+                    tracked.note_refill(table.replays, copied=bool(reads) and not updated)
+                    if tracked.followers:
+                        is_fed = any(read is not tensor for read in reads)
+                        use: EagerUse = "feeds" if is_fed else "updates" if reads else "fills"
+                        tracked.tell_followers(use, *byte_range(tensor))
                     _note_write(tracked, tensor, call, updated)
         for tensor in tensors_in([result]):
             if (storage := storage_of(tensor)) is not None and storage not in table.live:

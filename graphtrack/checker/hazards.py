@@ -1,6 +1,8 @@
 """Hazards as they are found, and in words."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from graphtrack.checker.storage_table import TrackedStorage
 from graphtrack.liveness.accesses import Access, Writer
@@ -10,6 +12,8 @@ from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.observe.holders import search
 from graphtrack.observe.merge import held_storage
 from graphtrack.observe.recorder import serial
+
+Cause = Literal["missed_launch", "unfilled", "unhooked", "skipped", "doubled", "not_accumulated"]
 
 _MOST_NAMES = 4
 _REMEDIES: dict[HazardKind, str] = {
@@ -27,22 +31,76 @@ _REMEDIES: dict[HazardKind, str] = {
 }
 
 
+class _Wording(NamedTuple):
+    """For a cause that its kind's own words would not explain."""
+
+    headline: str
+    label: str  # of the access's line
+    now: str  # and of the line that is running, if it is another
+    remedy: str
+
+
+_KEEP_GRADIENTS = (
+    "Clear gradients with `zero_grad(set_to_none=False)`, or keep the graph's own and assign them to `.grad`"
+    "\nafter each replay."
+)
+_CAUSES: dict[Cause, _Wording] = {
+    "missed_launch": _Wording(
+        "{op}{on_name} added nothing to {graph}, so it ran on a stream that is not part of the capture.",
+        "launched",
+        "capture",
+        "Launch on `torch.cuda.current_stream().cuda_stream`, and not on stream 0 or one that was looked up earlier.",
+    ),
+    "unfilled": _Wording(
+        "{graph} would read {name}, which only {writer} fills, and that has never been replayed.",
+        "captured",
+        "replayed",
+        "A capture runs nothing. Make lasting tensors before it, as a warm-up does, or replay that graph first.",
+    ),
+    "unhooked": _Wording(
+        "{graph} would compute a gradient into a tensor that {name} no longer holds, and that nothing can read.",
+        "captured",
+        "replayed",
+        _KEEP_GRADIENTS,
+    ),
+    "skipped": _Wording(
+        "The optimizer would miss the gradient that {graph} computed into a tensor that {name} no longer holds.",
+        "captured",
+        "step",
+        _KEEP_GRADIENTS,
+    ),
+    "doubled": _Wording(
+        "{name} is the buffer of {writer}, whose replay wrote over it. The new gradient would be added to itself.",
+        "added",
+        "",
+        "Give `.grad` a tensor of its own before the first backward pass, or set it to `None` before each one.",
+    ),
+    "not_accumulated": _Wording(
+        "{name} is the buffer of {graph}, so each replay since it was zeroed wrote over the one before.",
+        "captured",
+        "step",
+        "To add up gradients, give each parameter a `.grad` of zeros before the capture.",
+    ),
+}
+
+
 @dataclass(slots=True)
 class Violation:
     kind: HazardKind
-    storage: TrackedStorage
+    storage: TrackedStorage | None  # a launch that was missed may have none
     access: Access
     names: list[str] = field(default_factory=list)  # the paths that led to the tensor at capture, likeliest first
     note: str = ""
     writer: Writer | None = None
+    cause: Cause | None = None
 
     def key(self) -> tuple[object, ...]:
         """Violations with one key are one mistake, however often it is made."""
-        storage = None if self.kind == "not_captured" else self.access.storage
-        return self.kind, self.access.op, self.access.site, storage, self.writer and self.writer.site
+        storage = None if self.kind == "not_captured" and self.cause != "unfilled" else self.access.storage
+        return self.kind, self.cause, self.access.op, self.access.site, storage, self.writer and self.writer.site
 
 
-def _holders() -> dict[int, list[str]]:
+def paths_by_storage() -> dict[int, list[str]]:
     found: dict[int, list[str]] = {}
     for link in search({}):
         if (storage := held_storage(link)) is not None:
@@ -53,13 +111,17 @@ def _holders() -> dict[int, list[str]]:
     return found
 
 
-def _quoted(names: list[str]) -> str:
+def quoted(names: list[str]) -> str:
     shown = ", ".join(f"`{printable(name)}`" for name in names[:_MOST_NAMES])
     return shown + (f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else "")
 
 
 def _headline(violation: Violation, graph: str | None, name: str) -> str:
     access, writer = violation.access, violation.writer
+    if violation.cause is not None:
+        on_name, op = f" on {name}" if name.startswith("`") else "", f"`{printable(access.op)}`"
+        parts = {"graph": graph, "name": name, "on_name": on_name, "op": op, "writer": writer and writer.graph}
+        return _CAUSES[violation.cause].headline.format_map(parts)
     actor = graph or f"`{printable(access.op)}`"
     would = f"{actor} would {'write' if access.writes and not access.reads else 'read'}"
     if violation.kind == "freed":
@@ -77,16 +139,27 @@ def _headline(violation: Violation, graph: str | None, name: str) -> str:
 def _rows(violation: Violation, graph: str | None, now: Site | None) -> list[tuple[str, Site | None, str]]:
     access, storage = violation.access, violation.storage
     tensor = f"{access.dtype}{list(access.sizes)}, {format_nbytes(access.end - access.start)}"
-    if violation.kind == "not_captured":
-        return [("launched", access.site, tensor), ("capture", now, "")]
-    rows = [("captured" if graph else "read", access.site, tensor)]
-    if violation.kind == "freed" and storage.reference() is None:
+    label, last = ("captured", "replayed") if graph else ("read", "")
+    if violation.cause is not None:
+        _, label, last, _ = _CAUSES[violation.cause]
+    elif violation.kind == "not_captured":
+        label, last = "launched", "capture"
+    rows = [(label, access.site, tensor if access.dtype else "")]
+    is_dropped = violation.kind == "freed" or violation.cause in ("unhooked", "skipped")
+    if storage is not None and is_dropped and storage.reference() is None:
         rows.append(("freed", storage.record.died_at, ""))
-    elif violation.kind == "moved":
+    elif storage is not None and violation.kind == "moved":
         rows.append(("moved", storage.moved_at, ""))
     elif violation.writer is not None:
         rows.append(("written", violation.writer.site, printable(violation.writer.op)))
-    return [*rows, ("replayed", now, "")] if graph else rows
+    return [*rows, (last, now, "")] if last else rows
+
+
+def format_rows(rows: list[tuple[str, Site | None, str]]) -> Iterator[str]:
+    width = max(len(format_site(site)) for _, site, _ in rows)
+    for label, site, extra in rows:
+        text = printable(site.text) if site else ""
+        yield f"  {label:9} {format_site(site):{width}}   {text}      {extra}".rstrip()
 
 
 def describe(violations: list[Violation], graph: str | None, now: Site | None) -> str:
@@ -94,25 +167,21 @@ def describe(violations: list[Violation], graph: str | None, now: Site | None) -
 
     `graph` is None for an eager op. `now` is the line of the replay, or of the start of a capture under way.
     """
-    holders, first = _holders(), violations[0]
+    holders, first = paths_by_storage(), violations[0]
     held_by = holders.get(first.access.storage, [])
     names = list(dict.fromkeys(first.names + held_by)) if first.kind == "overwritten" else first.names or held_by
-    lines = [_headline(first, graph, _quoted(names[:1]) or "a nameless tensor")]
-    rows = _rows(first, graph, now)
-    width = max(len(format_site(site)) for _, site, _ in rows)
-    for label, site, extra in rows:
-        text = printable(site.text) if site else ""
-        lines.append(f"  {label:9} {format_site(site):{width}}   {text}      {extra}".rstrip())
+    lines = [_headline(first, graph, quoted(names[:1]) or "a nameless tensor")]
+    lines += format_rows(_rows(first, graph, now))
     if len(names) > 1 and first.kind != "rebound":
-        lines.append(f"  its other names: {_quoted(names[1:])}")
+        lines.append(f"  its other names: {quoted(names[1:])}")
     if first.note:
         lines.append(f"  {first.note}")
-    if first.kind == "rebound" and first.storage.reference() is not None:
-        keeper = _quoted(held_by) or "something that no Python path leads to"
+    if first.kind == "rebound" and first.storage is not None and first.storage.reference() is not None:
+        keeper = quoted(held_by) or "something that no Python path leads to"
         lines.append(f"  the old tensor is kept alive by {keeper}")
     elif first.kind == "moved":
-        lines.append(f"  nothing keeps the old memory; the storage is held by {_quoted(held_by) or 'no Python path'}")
+        lines.append(f"  nothing keeps the old memory; the storage is held by {quoted(held_by) or 'no Python path'}")
     others = (other.names or holders.get(other.access.storage) for other in violations[1:])
     if named := [name for name in dict.fromkeys(known[0] for known in others if known) if name not in names]:
-        lines.append(f"  the same goes for {_quoted(named)}")
-    return "\n".join([*lines, _REMEDIES[first.kind]])
+        lines.append(f"  the same goes for {quoted(named)}")
+    return "\n".join([*lines, _CAUSES[first.cause].remedy if first.cause else _REMEDIES[first.kind]])

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from graphtrack.checker import routes
-from graphtrack.checker.hazards import Violation
-from graphtrack.checker.routes import Route
+from graphtrack.checker.hazards import Violation, paths_by_storage
+from graphtrack.checker.routes import Route, Router
 from graphtrack.checker.storage_table import StorageTable, TrackedStorage
+from graphtrack.checker.weak_paths import WeakPaths
 from graphtrack.compat import dispatcher
 from graphtrack.liveness.accesses import Access
 from graphtrack.memory.layout import byte_range
@@ -38,6 +39,7 @@ class Dependency:
     remains: Callable[[], bool] = never  # whether the memory is there, even though the storage may be dead
     foreign: bool = False  # the memory can go while the storage lives, so `remains` is asked at each replay
     note: str = ""  # on why it is freed
+    variables_are_gone: bool = False  # those that held it during the capture
 
     def is_steady(self) -> bool:
         storage = self.storage.reference()
@@ -57,10 +59,22 @@ def _reanchor(dependencies: list[Dependency]) -> None:
         dependency.drop_lost_routes()
 
 
+def _has_no_variable(dependency: Dependency) -> bool:
+    """While a variable of the capture holds the tensor, a later path is only a second name, and is dropped."""
+    if not dependency.variables_are_gone:
+        holders = paths_by_storage().get(dependency.access.storage, ())
+        dependency.variables_are_gone = not any(path.isidentifier() and path in dependency.names for path in holders)
+    if not dependency.variables_are_gone:
+        dependency.routes = [route for route in dependency.routes if not route.is_late]
+    return dependency.variables_are_gone
+
+
 class Preconditions:
     """Steady storages are checked all at once. One that has ever changed is judged by itself from then on."""
 
-    def __init__(self, capture: int, table: StorageTable, inputs: list[Dependency], outputs: list[Dependency]) -> None:
+    def __init__(
+        self, capture: int | None, table: StorageTable, inputs: list[Dependency], outputs: list[Dependency]
+    ) -> None:
         self._capture, self._table = capture, table
         self._steady, self._changed = inputs, list[Dependency]()
         self._outputs, self._moves = outputs, table.moves
@@ -69,8 +83,31 @@ class Preconditions:
         self._check_routes: Callable[[], bool] = always
         self._unrouted: list[weakref.ref[UntypedStorage]] = []
         self._addresses: list[int] = []
+        self._unnamed: list[Dependency] | None = None
+        self._checked_at = table.replays
+
+    def has_unnamed(self) -> bool:
+        """Whether there are inputs that no watched path led to when this was first asked."""
+        if self._unnamed is None:
+            inputs = (each for each in self._steady + self._changed if each.storage.pool is None)
+            self._unnamed = [each for each in inputs if not any(route.is_steady() for route in each.routes)]
+        self._unnamed = [each for each in self._unnamed if each.storage.reference() is not None]
+        return bool(self._unnamed)
+
+    def adopt_names(self, paths: WeakPaths, router: Router) -> None:
+        unnamed, self._unnamed = self._unnamed or [], []
+        for dependency in unnamed:
+            start, ends = dependency.access.start, paths.ends.get(dependency.access.storage, ())
+            found = (router.late_route(end) for end in ends if end.start <= start < end.end)
+            if late := [route for route in found if route and route.path not in dependency.names]:
+                dependency.routes = [*dependency.routes, *late]
+                dependency.storage.note_paths([route.path for route in late], late)
+                self._deaths.append(None)
+            else:
+                self._unnamed.append(dependency)
 
     def check(self) -> list[Violation]:
+        previous, self._checked_at = self._checked_at, self._table.replays
         steady = not self._deaths and self._all_steady()
         if steady and not self._changed and self._moves == self._table.moves:
             return []
@@ -79,7 +116,7 @@ class Preconditions:
                 self._partition()
             if self._moves != self._table.moves:
                 self._partition_outputs()
-            return self._judge_changed()
+            return self._judge_changed(previous)
 
     def _all_steady(self) -> bool:
         try:
@@ -112,9 +149,15 @@ class Preconditions:
         for output in outputs:
             (self._outputs if output.is_steady() else self._changed).append(output)
 
-    def _judge_changed(self) -> list[Violation]:
+    def _judge_changed(self, previous: int) -> list[Violation]:
         _reanchor(self._changed)
         self._changed = [dependency for dependency in self._changed if not dependency.is_moot()]
+        for dependency in self._changed:
+            # A program that still feeds the old tensor knows, whatever it keeps under the new name.
+            if dependency.storage.refilled_at >= previous:
+                dependency.routes = [
+                    each for each in dependency.routes if not (each.is_late and each.leads_elsewhere())
+                ]
         violations = filter(None, map(self._judge, self._changed))
         return sorted(violations, key=lambda violation: violation.kind)  # freed, moved, rebound
 
@@ -122,7 +165,8 @@ class Preconditions:
         access, storage = dependency.access, dependency.storage.reference()
         now = {route: route.follow() for route in dependency.routes}
         rebound = [route for route, tensor in now.items() if self._is_rebound(dependency, route, tensor)]
-        names = list(dict.fromkeys([*(route.path for route in rebound), *dependency.names]))
+        late = [route for route in now if route.is_late]
+        names = list(dict.fromkeys([*(route.path for route in rebound), *dependency.names, *(r.path for r in late)]))
         if (storage is None or dependency.foreign) and not dependency.remains():
             return Violation("freed", dependency.storage, access, names, dependency.note)
         if storage is not None and (
@@ -130,8 +174,9 @@ class Preconditions:
         ):
             return Violation("moved", dependency.storage, access, names)
         # With no telling which path the captured code took, one that still leads there may be it.
-        holds = any(routes.address_of(tensor) == route.start for route, tensor in now.items())
-        if any(route.taken or not holds for route in rebound):
+        holds = {route.is_late for route, tensor in now.items() if routes.address_of(tensor) == route.start}
+        rebound = [route for route in rebound if route.taken or route.is_late not in holds]
+        if any(not route.is_late or _has_no_variable(dependency) for route in rebound):
             return Violation("rebound", dependency.storage, access, names)
         return None
 
@@ -144,7 +189,7 @@ class Preconditions:
         start, end = byte_range(tensor)
         if (start - route.start) * (end - route.end) <= 0:
             return False  # more or fewer of the same bytes; a window that has slid on is another matter
-        if route.path in old.bypassed or (old.refilled and (route.doubtful or not route.taken)):
+        if route.path in old.bypassed or (old.refilled and (route.doubtful or not (route.taken or route.is_late))):
             return False  # the program feeds the old tensor, so it knows
         other = self._table.live.get(storage)
         other = other and (other if other.users else other.owner)

@@ -5,8 +5,10 @@ from collections.abc import Hashable
 
 from graphtrack.checker.captures import CheckingObserver
 from graphtrack.checker.dependencies import DependencyFinder
+from graphtrack.checker.graph_gradients import GraphGradients
 from graphtrack.checker.graph_names import GraphName
 from graphtrack.checker.hazards import Violation
+from graphtrack.checker.pointer_tables import PointerTable
 from graphtrack.checker.preconditions import Dependency, Preconditions, always
 from graphtrack.checker.storage_table import SharedPool, TrackedStorage
 from graphtrack.liveness import accesses, dataflow
@@ -25,7 +27,7 @@ class CheckedGraph:
         for access in in_order:
             uses[access.storage].append(access)
         made = {storage.id for storage in recording.storages if dataflow.is_born(storage)}
-        for key in observer.new | uses.keys():
+        for key in observer.used.new | uses.keys():
             tracked[key].note_user(self._capture, made=key in made)
 
         self._left: dict[SharedPool, Spans[Writer]] = {}
@@ -35,11 +37,36 @@ class CheckedGraph:
         self._passed: list[tuple[Hashable, ...]] | None = None  # the state of those pools when the reads last passed
 
         inputs, survivors = dataflow.keepalive(recording), dataflow.survivors(recording)
-        finder = DependencyFinder(observer, pool, segments)
+        finder = DependencyFinder(observer.storage_table, observer.paths, observer.router, pool, segments)
+        finder.casts = observer.casts
         needed = [each for key, used in uses.items() if key in inputs for each in finder.of(tracked[key], used)]
         last = (used[-1] for key, used in uses.items() if key in survivors)
         outputs = [Dependency(tracked[access.storage], access, access.end, remains=always) for access in last]
-        self._preconditions = Preconditions(self._capture, observer.storage_table, needed, outputs)
+        self.preconditions = Preconditions(self._capture, observer.storage_table, needed, outputs)
+
+        self._awaited: list[tuple[Access, TrackedStorage]] = []  # reads of what another graph has yet to fill
+        self._fills: list[TrackedStorage] = []  # until the first replay
+        self._follow_fills(in_order, tracked, name)
+        tables = (PointerTable(use, observer.used, pool, self._capture) for use in observer.tables.found())
+        self._tables = [table for table in tables if table.start(observer.used, finder)]
+        gradients = GraphGradients(observer.capture, tracked, uses) if observer.ran_backward else None
+        self.gradients = gradients if gradients is not None and gradients.by_leaf else None
+
+    def _follow_fills(self, in_order: list[Access], tracked: dict[int, TrackedStorage], name: GraphName) -> None:
+        first: dict[TrackedStorage, Access] = {}
+        for access in in_order:
+            if (storage := tracked[access.storage].identity) is None or storage.record.device == "cpu":
+                continue
+            if access.writes and storage.maker == self._capture and storage.filler is None:
+                storage.filler, storage.is_filled = Writer(access.storage, access.op, access.site, name), False
+            if not storage.is_filled and (access.writes or not access.reads):
+                self._fills.append(storage)
+            first.setdefault(storage, access)
+        self._awaited = [
+            (access, storage)
+            for storage, access in first.items()
+            if access.reads and not storage.is_filled and storage.maker != self._capture
+        ]
 
     def _trace(self, in_order: list[Access], tracked: dict[int, TrackedStorage], name: GraphName) -> None:
         owners = {key: storage.identity_id for key, storage in tracked.items()}
@@ -56,11 +83,20 @@ class CheckedGraph:
             pool.writes.write(object(), unfilled)
 
     def check(self) -> list[Violation]:
-        violations = self._preconditions.check()
+        violations = self.preconditions.check()
+        for table in self._tables:
+            violations += table.check()
+        if self.gradients is not None:
+            violations += self.gradients.check_replay()
         if self._reads and (state := [pool.writes.state() for pool in self._read_pools]) != self._passed:
             spoiled = [found for read in self._reads if (found := self._judge(*read))]
             self._passed = None if spoiled else state
             violations += spoiled
+        if self._awaited:
+            self._awaited = [(access, storage) for access, storage in self._awaited if not storage.is_filled]
+            for access, storage in self._awaited:
+                names, filler = storage.names, storage.filler
+                violations.append(Violation("not_captured", storage, access, names, writer=filler, cause="unfilled"))
         return violations
 
     def _judge(self, read: PoolRead, reader: TrackedStorage) -> Violation | None:
@@ -68,5 +104,7 @@ class CheckedGraph:
         return writer and Violation("overwritten", reader, read.access, reader.names, writer=writer)
 
     def note_replay(self) -> None:
+        while self._fills:
+            self._fills.pop().is_filled = True
         for pool, left in self._left.items():
             pool.writes.write(self._capture, left)

@@ -18,6 +18,7 @@ from graphtrack.observe.holders import HolderSearch
 from graphtrack.observe.source import Lookup, Source
 
 _SEQUENCES = id(list), id(tuple)
+_NAMED = Via.ATTRIBUTE, Via.FIELD, Via.GLOBAL
 _LONGEST_DETOUR = 32
 
 
@@ -57,6 +58,7 @@ class Route:
     taken: bool
     spelled_out: bool  # the captured code names every hop of it
     doubtful: bool = False  # it starts at an object that was recognised only by its `id`
+    is_late: bool = False  # it first led there after the capture
     searches_left: int = 32  # each is slow, and replays may come from a different function every time
 
     def follow(self) -> Tensor | None:
@@ -127,6 +129,7 @@ class Router:
     def __init__(self, used_names: UsedNames) -> None:
         self._used_names = used_names
         self._taken: dict[Edge, bool] = {}
+        self._spelled_out: dict[Edge, bool] = {}
         self._guessed: set[Edge] = set()  # named only by a method that may have run
 
     def route(self, end: PathEnd) -> Route:
@@ -137,6 +140,28 @@ class Router:
         taken = self.is_taken(end.edge) and end.edge not in self._guessed
         spelled_out = all(hop.taken and hop.edge not in self._guessed for hop in hops)
         return Route("".join(edge.label for edge in edges), hops, end.start, end.end, taken, spelled_out)
+
+    def late_route(self, end: PathEnd) -> Route | None:
+        """For a path that is younger than the capture. It starts at the object whose attribute comes last."""
+        edges = self._chain(end.edge)
+        hops = [Hop(edge.parent, edge, True) for edge in edges if edge.parent is not None]
+        hops = hops[max((index + 1 for index, hop in enumerate(hops) if not hop.edge.getters), default=0) :]
+        if not hops or end.edge.via is Via.CELL or all(hop.edge.via is Via.INDEX for hop in hops):
+            return None
+        anchors = [index for index, hop in enumerate(hops) if hop.parent.anchor]
+        named = max((index for index, hop in enumerate(hops) if hop.edge.via in _NAMED), default=0)
+        first = max((index for index in anchors if index <= named), default=min(anchors, default=None))
+        path = "".join(edge.label for edge in edges)
+        return None if first is None else Route(path, hops[first:], end.start, end.end, False, False, is_late=True)
+
+    def is_spelled_out(self, edge: Edge) -> bool:
+        """Whether the captured code names each step of some path that ends with `edge`, from a variable on."""
+        if edge not in self._spelled_out:
+            self._spelled_out[edge] = False  # for paths that run in a circle
+            above = edge.parent.edges if edge.parent is not None else ()
+            is_root = edge.via in (Via.LOCAL, Via.GLOBAL)
+            self._spelled_out[edge] = self.is_taken(edge) and (is_root or any(map(self.is_spelled_out, above)))
+        return self._spelled_out[edge]
 
     def is_taken(self, edge: Edge) -> bool:
         if edge not in self._taken:

@@ -8,22 +8,22 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
 from graphtrack.checker import hazards
 from graphtrack.checker.captures import CheckingObserver, PassiveObserver
+from graphtrack.checker.graph_gradients import OptimizerSteps
 from graphtrack.checker.graph_names import GraphNames
 from graphtrack.checker.hazards import Violation
+from graphtrack.checker.late_names import LateNames
 from graphtrack.checker.replays import CheckedGraph
-from graphtrack.checker.storage_table import Handle, SharedPool, StorageTable, is_owner
-from graphtrack.compat import dispatcher
+from graphtrack.checker.storage_table import SharedPool, StorageTable, is_owner
+from graphtrack.compat import dispatcher, graph_nodes
 from graphtrack.compat.graph_hooks import is_inductors
 from graphtrack.compat.locks import new_lock
 from graphtrack.errors import GraphtrackWarning, HazardError
 from graphtrack.liveness.records import Capture, Hazard, Site
 from graphtrack.liveness.text import format_site
 from graphtrack.memory import deferred
-from graphtrack.memory.segments import Segments, allocator_segments, in_pool
+from graphtrack.memory.segments import in_pool, native_segments
 from graphtrack.observe import frames, sites
 from graphtrack.observe.recorder import Recorder, next_id
 
@@ -66,10 +66,6 @@ def _warn(message: str) -> None:
     warnings.warn_explicit(message, GraphtrackWarning, site.file, site.line)
 
 
-def _segments(handle: Handle | None = None) -> Segments:
-    return allocator_segments(handle) if torch.cuda.get_allocator_backend() == "native" else []
-
-
 class Session:
     """Its hooks are in place from the first tracker's start to the last one's end. Graphs are known by their `id`."""
 
@@ -81,6 +77,9 @@ class Session:
         # program's own code, so none is issued under it.
         self.lock = new_lock()
         self._graphs: dict[int, TrackedGraph] = {}
+        self._late_names, self._steps = LateNames(), OptimizerSteps(self.report)
+        self._has_warned_of_driver = False
+        self._missed: dict[int, list[Violation]] = {}  # for each graph whose `with` block is being left
         self._announced: set[int] = set()  # the graphs that all of `trackers` know of
         self._numbers, self._has_warned = itertools.count(1), False
 
@@ -92,16 +91,23 @@ class Session:
                 self._drop(key)
             self.storage_table, self._numbers, self._has_warned = StorageTable(), itertools.count(1), False
             self.names = GraphNames()
+            self._steps.stop()
 
     def audit(self) -> None:
         with self.lock:
             self.names.update()
             for handle, pool in list(self.storage_table.pools.items()):
                 if pool.graphs and pool.recorder.recording.pools and not self.capturing:
-                    pool.audit(_segments(handle), None)
+                    pool.audit(native_segments(handle), None)
 
     def begin(self, begin: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
         key = id(graph)
+        if not (graph_nodes.is_readable() or self._has_warned_of_driver or getattr(graph, "guarded", False)):
+            self._has_warned_of_driver = True
+            _warn(
+                "This driver cannot show a graph's nodes, which takes CUDA 12.4, so the kernels that an extension"
+                " launches by itself are not checked."
+            )
         with ExitStack() as cleanup:
             cleanup.enter_context(deferred.undisturbed())  # our records would provoke collections
             observer = None if getattr(graph, "guarded", False) else self._observer(f"graph {next(self._numbers)}")
@@ -112,7 +118,7 @@ class Session:
             )
         if observer is not None:
             self.names.add(graph, observer.capture)
-            dispatcher.insert(observer, 0)  # below the program's own modes, so that it sees what they really run
+            observer.start()
         return result
 
     def _observer(self, name: str) -> PassiveObserver:
@@ -121,7 +127,10 @@ class Session:
         return CheckingObserver(name, self.storage_table, self.report)
 
     def end(self, end: Any, graph: Any) -> Any:
-        if (opened := self._stop_observing(key := id(graph))) is None:
+        observer = getattr(self.capturing.get(key := id(graph)), "observer", None)
+        if isinstance(observer, CheckingObserver):
+            observer.catch_up()
+        if (opened := self._stop_observing(key)) is None:
             return end(graph)
         try:
             result = end(graph)
@@ -132,15 +141,35 @@ class Session:
             raise
         finally:
             opened.cleanup.close()
+        if isinstance(observer, CheckingObserver) and (missed := observer.nodes.missed.violations()):
+            if key in self._missed:
+                self._missed[key] = missed
+            else:
+                self._report_missed(missed, observer.capture)
         return result
+
+    def leave(self, leave: Any, context: Any, /, *error: Any) -> Any:
+        """An error from `capture_end` would leave the capture's stream current, so it waits until the block is left."""
+        self._missed[key := id(context.cuda_graph)] = []
+        try:
+            result = leave(context, *error)
+        finally:
+            missed = self._missed.pop(key)
+        if missed and not any(error) and (tracked := self._graphs.get(key)) is not None:
+            self._report_missed(missed, tracked.capture)
+        return result
+
+    def _report_missed(self, launches: list[Violation], capture: Capture) -> None:
+        for launch in launches:
+            self.report([launch], capture, capture.site)
 
     def _stop_observing(self, key: int) -> OpenCapture | None:
         if (opened := self.capturing.pop(key, None)) is not None and opened.observer is not None:
-            dispatcher.remove(opened.observer)
+            opened.observer.stop()
         return opened
 
     def _finish(self, key: int, opened: OpenCapture, handle: Any) -> None:
-        observer, segments = opened.observer, _segments()
+        observer, segments = opened.observer, native_segments()
         own, capture = in_pool(segments, handle), observer.capture if observer else Capture(next_id(), "guarded")
         pool = self.storage_table.join_pool(handle, capture.id, own, isinstance(observer, CheckingObserver))
         self._graphs[key] = TrackedGraph(opened.reference, capture, observer.recorder if observer else None, pool)
@@ -152,6 +181,9 @@ class Session:
         if isinstance(observer, CheckingObserver):
             checked = CheckedGraph(observer, pool, segments, self.names.of(capture))
             self._graphs[key], self.names.has_new = self._graphs[key]._replace(checked=checked), True
+            self._late_names.add(checked.preconditions)
+            if checked.gradients is not None:
+                self._steps.add(checked.gradients)
         self._announce(key, self._graphs[key])
 
     def _announce(self, key: int, tracked: TrackedGraph) -> None:
@@ -187,10 +219,13 @@ class Session:
             with self.lock:
                 if self.names.has_new:
                     self.names.update()
+                if self._late_names.replays_left:
+                    self._late_names.note_replay()
+                self.storage_table.replays += 1
                 if not (found := checked.check()):
                     checked.note_replay()
             if found:
-                self.report(found, tracked.capture, sites.user_site())
+                self.report(found, tracked.capture, sites.user_site() or sites.backward_site())
                 with self.lock:
                     checked.note_replay()
         tracked.capture.replays += 1
@@ -220,7 +255,9 @@ class Session:
                 if unaware or (action == "raise" and not errors):
                     self.names.update()
                     message = hazards.describe(alike, str(self.names.of(capture)) if capture else None, now)
-                    errors.append(Hazard(kind, message, alike[0].access.storage, capture.id if capture else None))
+                    errors.append(
+                        Hazard(kind, message, alike[0].access.storage or None, capture.id if capture else None)
+                    )
                 for tracker in unaware:
                     tracker._note_hazard(errors[-1], keys, innermost=tracker is trackers[-1])
         for hazard in errors:

@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 from torch import UntypedStorage
 
@@ -17,6 +18,8 @@ from graphtrack.observe.recorder import Recorder, next_id, next_serial, next_ste
 from graphtrack.observe.sites import user_site
 
 Handle = tuple[int, int]
+# What an eager op does to a tensor. It writes from nothing ("fills"), from the tensor itself, or from others ("feeds").
+EagerUse = Literal["reads", "fills", "updates", "feeds"]
 
 UNACCOUNTED = "no op that was seen: a library's workspace, or a tensor that an extension made"
 _MOST_ROUTES = 8
@@ -69,7 +72,13 @@ def covering(storages: Iterable[UntypedStorage | None], address: int) -> list[Un
     return sorted(found, key=UntypedStorage.nbytes)
 
 
-@dataclass(slots=True, eq=False)
+class Follower(Protocol):
+    """Something that has to know of the eager ops on a storage."""
+
+    def note_eager(self, use: EagerUse, start: int, end: int) -> None: ...
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class TrackedStorage:
     """One storage, also after its death."""
 
@@ -86,6 +95,10 @@ class TrackedStorage:
     names: list[str] = field(default_factory=list)  # at the latest capture that used it
     routes: dict[str, Route] = field(default_factory=dict)
     refilled: bool = False  # by an eager op
+    refilled_at: int = -1  # the table's count of replays then
+    filler: Writer | None = None  # its maker's first write
+    is_filled: bool = True  # False from the end of its maker's capture until something has really written it
+    followers: list[weakref.ref[Follower]] = field(default_factory=list)
     bypassed: set[str] = field(default_factory=set)  # paths that led elsewhere while the program copied into it
 
     @property
@@ -121,8 +134,15 @@ class TrackedStorage:
             if route.path in self.routes or len(self.routes) < _MOST_ROUTES:
                 self.routes[route.path] = route
 
-    def note_refill(self, *, copied: bool) -> None:
-        self.refilled = True
+    def add_follower(self, follower: Follower) -> None:
+        self.followers = [*(other for other in self.followers if other() is not None), weakref.ref(follower)]
+
+    def tell_followers(self, use: EagerUse, start: int, end: int) -> None:
+        for follower in filter(None, map(operator.call, self.followers)):
+            follower.note_eager(use, start, end)
+
+    def note_refill(self, replays: int, *, copied: bool) -> None:
+        self.refilled, self.refilled_at, (self.identity or self).is_filled = True, replays, True
         for path, route in list(self.routes.items()) if copied else ():
             if path not in self.bypassed and route.leads_elsewhere():
                 self.bypassed.add(path)
@@ -146,7 +166,7 @@ class StorageTable:
     def __init__(self) -> None:
         self.live: weakref.WeakKeyDictionary[UntypedStorage, TrackedStorage] = weakref.WeakKeyDictionary()
         self.pools: dict[Handle, SharedPool] = {}
-        self.moves = 0
+        self.moves = self.replays = 0
         self._pool_at: Spans[SharedPool] = Spans()
 
     def pool_at(self, address: int) -> SharedPool | None:

@@ -28,7 +28,7 @@ _MOST_HAZARDS = 1000
 
 _SESSION = Session()
 _WATCHER = EagerWatcher(_SESSION)
-_METHODS = {name: getattr(_SESSION, name) for name in ("begin", "end", "replay", "reset", "resize")}
+_METHODS = {name: getattr(_SESSION, name) for name in ("begin", "end", "leave", "replay", "reset", "resize")}
 _HOOKS = graph_hooks(**_METHODS, thread=_WATCHER.run_thread)
 _joining = new_lock()  # protects the session's list of trackers, and the hooks that go with it
 

@@ -10,11 +10,12 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
@@ -82,6 +83,7 @@ class PathEnd:
     edge: Edge
     start: int
     end: int
+    layout: tuple[torch.dtype, Sequence[int]]
 
 
 def _is_plain_attribute(kind: type, name: Any) -> bool:
@@ -168,6 +170,12 @@ class PathGraph:
         return Edge(node, link.via, link.key, link.label(), _getters(link, parent), fixed, in_module)
 
 
+def _extent(target: Tensor | UntypedStorage) -> tuple[int, int, tuple[torch.dtype, Sequence[int]]]:
+    if isinstance(target, Tensor):
+        return *byte_range(target), (target.dtype, target.shape)
+    return 0, 0, (torch.uint8, (0,))
+
+
 class WeakPaths:
     """The paths that led to each storage."""
 
@@ -194,7 +202,7 @@ class WeakPaths:
         with dispatcher.without_torch_function():
             for link in search.run():
                 if (storage := held_storage(link)) is not None:
-                    start, end = byte_range(link.target) if isinstance(link.target, Tensor) else (0, 0)
-                    self.ends.setdefault(serial(storage), []).append(PathEnd(graph.edge(link), start, end))
+                    end = PathEnd(graph.edge(link), *_extent(link.target))
+                    self.ends.setdefault(serial(storage), []).append(end)
                     self._storages[serial(storage)] = weakref.ref(storage)
         self._entered.update(search.entered)

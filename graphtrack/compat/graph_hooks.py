@@ -14,13 +14,14 @@ Around = Callable[..., Any]
 
 
 def graph_hooks(
-    *, begin: Around, end: Around, replay: Around, reset: Around, resize: Around, thread: Around
+    *, begin: Around, end: Around, leave: Around, replay: Around, reset: Around, resize: Around, thread: Around
 ) -> Patches:
-    """Each is called with the original method, then the graph, storage or new thread, then the arguments."""
+    """Each is called with the original method, then the object that it was called on, then the arguments."""
     # From 2.14 a program can end a capture in two halves. `capture_end` calls both.
     graph = {"capture_begin": begin, "capture_end": end, "capture_end_pre": end, "replay": replay, "reset": reset}
     return Patches(
         *(Patch("torch.cuda.graphs", "CUDAGraph", method, around) for method, around in graph.items()),
+        Patch("torch.cuda.graphs", "graph", "__exit__", leave),
         Patch("torch.storage", "UntypedStorage", "resize_", resize),
         Patch("threading", "Thread", "_bootstrap_inner", thread),
     )

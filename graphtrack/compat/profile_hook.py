@@ -5,10 +5,12 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 _thread_state = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p))(("PyThreadState_Get", ctypes.pythonapi))
 _set_profile = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(("PyEval_SetProfile", ctypes.pythonapi))
+_write_back = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(("PyFrame_LocalsToFast", ctypes.pythonapi))
 _WORDS = 16  # of a `PyThreadState`, among which `c_profileobj` lies
 
 
@@ -44,6 +46,11 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+
+
+def forget_snapshot(frame: FrameType) -> None:
+    """Before Python 3.13, once `f_locals` was read, a hook's next event fills it again and writes it back."""
+    _write_back(frame, 0)  # with no names left in it, this writes nothing
 
 
 def gets_events() -> bool:

@@ -30,7 +30,7 @@ class GraphOp(NamedTuple):
 
     addresses: Mapping[int, int]  # of the storages that the device reaches, as they were then
     custom: bool = False  # its schema does not tell an output buffer from a tensor that it updates
-    pointers: tuple[Access, ...] = ()  # given to a kernel as plain integers
+    pointers: tuple[Access, ...] = ()  # through bare addresses
 
 
 class Writer(NamedTuple):
@@ -88,6 +88,10 @@ def pool_effects(
             for start, end, writer in left.split(access.start, access.end):
                 if writer is None or writer.storage not in (None, owner):
                     reads.setdefault((owner, start, end, writer), PoolRead(access, start, end, writer))
+        elif not access.reads:  # a kernel that got the bare address may have filled it
+            for start, end, writer in list(left.split(access.start, access.end)):
+                if writer is None:
+                    left.paint(start, end, Writer(None))
     return left, list(reads.values())
 
 

@@ -17,6 +17,11 @@ def allocator_segments(pool_handle: tuple[int, int] | None = None) -> Segments:
     return segments if pool_handle is None else in_pool(segments, pool_handle)
 
 
+def native_segments(pool_handle: tuple[int, int] | None = None) -> Segments:
+    """None under `cudaMallocAsync`, which gives no snapshot."""
+    return allocator_segments(pool_handle) if torch.cuda.get_allocator_backend() == "native" else []
+
+
 def in_pool(segments: Segments, pool_handle: tuple[int, int]) -> Segments:
     return [segment for segment in segments if tuple(segment["segment_pool_id"]) == tuple(pool_handle)]
 

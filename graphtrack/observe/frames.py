@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from graphtrack.compat import profile_hook
+
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
     """`frame` and its callers."""
@@ -24,4 +26,5 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     if snapshot and frame.f_trace is None and sys.getrefcount(variables) <= 3:
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             variables.pop(name, None)
+        profile_hook.forget_snapshot(frame)
     return copy

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import weakref
 from types import FrameType
 
@@ -112,6 +113,13 @@ def user_site() -> Site | None:
 
 def thread_site(thread: int) -> Site | None:
     return site_above(sys._current_frames().get(thread))
+
+
+def backward_site() -> Site | None:
+    """For autograd's own threads: the line of a thread that waits for a backward pass."""
+    innermost = sys._current_frames()
+    del innermost[threading.get_ident()]  # it would refer to itself
+    return site_above(next((f for f in innermost.values() if f.f_code.co_name == "_engine_run_backward"), None))
 
 
 def generated_caller() -> FrameType | None:

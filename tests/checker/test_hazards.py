@@ -15,6 +15,8 @@ from torch import nn
 
 import graphtrack
 
+from .programs import N, full, graphed
+
 pytestmark = pytest.mark.cuda
 
 if torch.cuda.is_available():
@@ -32,7 +34,6 @@ if torch.cuda.is_available():
         tl.store(out + at, tl.load(address.to(tl.pointer_type(tl.float32)) + at) + 1)
 
 
-N = 128
 PROGRAMS = []
 GLOBAL_SCALE = None
 HIDDEN = types.SimpleNamespace()
@@ -44,17 +45,6 @@ def hazard(kind, *culprits):
         return program
 
     return register
-
-
-def full(value, n=N):
-    return torch.full((n,), float(value), device="cuda")
-
-
-def graphed(function, *args, **options):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, **options):
-        result = function(*args)
-    return graph, result
 
 
 def alias_of(tensor):

@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 import graphtrack
 
-pytestmark = pytest.mark.cuda
+from .programs import N, full, graphed
 
-N = 128
+pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture(autouse=True)
@@ -22,17 +22,6 @@ def tracker():
         yield tracker
     assert not tracker.hazards
     assert tracker.liveness().recording.captures
-
-
-def full(value, n=N):
-    return torch.full((n,), float(value), device="cuda")
-
-
-def graphed(function, **options):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, **options):
-        result = function()
-    return graph, result
 
 
 def alias_of(tensor):

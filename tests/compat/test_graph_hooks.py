@@ -12,7 +12,8 @@ def test_each_event_reaches_its_hook():
         return lambda original, *args, **kwargs: (heard.append(name), original(*args, **kwargs))[1]
 
     expected = ["thread", "resize"]
-    hooks = graph_hooks(**{name: hook(name) for name in ("begin", "end", "replay", "reset", "resize", "thread")})
+    names = "begin", "end", "leave", "replay", "reset", "resize", "thread"
+    hooks = graph_hooks(**{name: hook(name) for name in names})
     hooks.acquire()
     try:
         thread = threading.Thread(target=torch.ones(1).untyped_storage().resize_, args=(0,))
@@ -23,7 +24,7 @@ def test_each_event_reaches_its_hook():
                 torch.ones(1, device="cuda")
             graph.replay()
             graph.reset()
-            expected += ["begin", "end", "replay", "reset"]
+            expected += ["begin", "leave", "end", "replay", "reset"]
     finally:
         hooks.release()
     assert list(dict.fromkeys(heard)) == expected

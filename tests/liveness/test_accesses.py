@@ -94,6 +94,8 @@ def test_pool_effects_are_those_of_playing_each_byte(seed):
                 cells[at] = Writer(owner, each.op, None, "graph")
             elif each.reads and owner is not None and (cells[at] is None or cells[at].storage not in (None, owner)):
                 unsupplied.add((owner, at, cells[at]))
+            elif not each.reads and cells[at] is None:
+                cells[at] = Writer(None)
     left, reads = pool_effects(accesses, owners, "graph")
     assert list(map(left.at, range(SIZE))) == cells
     assert {(owners[r.access.storage], at, r.writer) for r in reads for at in range(r.start, r.end)} == unsupplied

@@ -1,0 +1,156 @@
+"""The `.grad` tensors that a graph's backward pass fills, and whether what it computes reaches the optimizer.
+
+A gradient that is left out is often meant to be: a GAN's step computes the other network's too. So nothing is reported
+unless all of a graph's gradients are lost, to the program or to one optimizer.
+"""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from graphtrack.checker.hazards import Cause, Violation
+from graphtrack.checker.storage_table import EagerUse, TrackedStorage
+from graphtrack.compat import dispatcher
+from graphtrack.compat.storage import stream_is_capturing
+from graphtrack.liveness.accesses import Access
+from graphtrack.liveness.names import obscurity
+from graphtrack.liveness.records import Capture, HazardKind, Site
+from graphtrack.observe import holders, sites
+from graphtrack.observe.children import Via
+from graphtrack.observe.recorder import serial, storage_of
+
+
+class _Gradient(NamedTuple):
+    storage: TrackedStorage
+    access: Access  # the graph's last write
+    names: list[str]
+
+
+def _key(tensor: Tensor | None) -> int | None:
+    return None if tensor is None or (storage := storage_of(tensor)) is None else serial(storage)
+
+
+def _place(leaf: Tensor) -> tuple[int | None, int]:
+    """Parameters may be slices of one buffer. A weak reference to one would break `swap_tensors`."""
+    return _key(leaf), int(leaf.storage_offset())
+
+
+def held_gradients() -> Iterator[tuple[Tensor, Tensor, list[str]]]:
+    """Each leaf that has a gradient, that gradient, and its paths."""
+    found = holders.search({})
+    paths = collections.defaultdict(list)
+    for link in found:
+        paths[id(link.target)].append(link.path())
+    for link in found:
+        leaf = link.parent.target if link.parent and link.via is Via.FIELD and link.key == "grad" else None
+        if issubclass(type(leaf), Tensor):
+            yield cast(Tensor, leaf), link.target, [f"{path}.grad" for path in sorted(paths[id(leaf)], key=obscurity)]
+
+
+class GraphGradients:
+    """Those of one graph, without the ones whose parameters it also updates."""
+
+    def __init__(self, capture: Capture, tracked: dict[int, TrackedStorage], uses: dict[int, list[Access]]) -> None:
+        self.capture, self.by_leaf = capture, dict[tuple[int | None, int], _Gradient]()
+        self.is_fed = False  # the program computes into these tensors too
+        self._replays_at_step: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._replays_at_zeroing: int | None = None  # unless an eager op has used them since
+        self._lost_a_replay = False
+        writes = {key: found for key, used in uses.items() if (found := [each for each in used if each.writes])}
+        for leaf, gradient, names in held_gradients():
+            if (key := _key(gradient)) in writes and _key(leaf) not in writes:
+                self.by_leaf[_place(leaf)] = _Gradient(tracked[key], writes[key][-1], names)
+                tracked[key].add_follower(self)
+        self.storages = {gradient.access.storage for gradient in self.by_leaf.values()}
+        # The graph assigns them, and does nothing more with them.
+        self._are_results = all(
+            tracked[key].maker == capture.id and not _is_consumed(uses[key]) for key in self.storages
+        )
+        self._alive = [gradient.storage for gradient in self.by_leaf.values()]
+
+    def check_replay(self) -> list[Violation]:
+        while self._alive and self._alive[-1].reference() is None:
+            self._alive.pop()
+        if self._alive or not self._are_results or self._have_other_users():
+            return []
+        return self._violations(list(self.by_leaf.values()), "unhooked")
+
+    def note_eager(self, use: EagerUse, start: int, end: int) -> None:
+        self.is_fed |= use == "feeds"
+        self._lost_a_replay = use != "fills" and self._has_lost_a_replay()
+        self._replays_at_zeroing = self.capture.replays if use == "fills" else None
+
+    def note_step(self, optimizer: Any) -> bool:
+        """Returns whether the graph was replayed since the optimizer's last step."""
+        before, self._replays_at_step[optimizer] = self._replays_at_step.get(optimizer, 0), self.capture.replays
+        return before != self.capture.replays
+
+    def check_step(self, parameters: list[Tensor], unfilled: set[int]) -> list[Violation]:
+        """`unfilled` are other graphs' gradients, which nothing has written since the last step."""
+        missing, lost_a_replay = [], self._has_lost_a_replay()
+        self._lost_a_replay, self._replays_at_zeroing = False, None
+        for parameter in parameters:
+            if (gradient := self.by_leaf.get(_place(parameter))) is None:
+                continue
+            key = _key(parameter.grad)
+            if key == gradient.access.storage:
+                is_lost = lost_a_replay and self._are_results and not self._have_other_users()
+                return self._violations([gradient], "not_accumulated") if is_lost else []
+            if parameter.grad is not None and key not in unfilled:
+                return []
+            missing.append(gradient)
+        return self._violations(missing, "skipped")
+
+    def _has_lost_a_replay(self) -> bool:
+        """Zeroing is of use only to a graph that adds, so a program that zeroes and replays twice expects a sum."""
+        zeroed = self._replays_at_zeroing
+        return self._lost_a_replay or (zeroed is not None and self.capture.replays - zeroed > 1)
+
+    def _have_other_users(self) -> bool:
+        return any(len(gradient.storage.users) > 1 for gradient in self.by_leaf.values())
+
+    def _violations(self, gradients: list[_Gradient], cause: Cause) -> list[Violation]:
+        kind: HazardKind = "overwritten" if cause == "not_accumulated" else "rebound"
+        return [Violation(kind, each.storage, each.access, each.names, cause=cause) for each in gradients]
+
+
+def _is_consumed(accesses: list[Access]) -> bool:
+    """An update in place is a read, and then an access that reads and writes."""
+    return sum(not each.writes for each in accesses) > sum(each.reads and each.writes for each in accesses)
+
+
+class OptimizerSteps:
+    """Checks each eager step, from the first graph that leaves gradients to an optimizer until `stop`."""
+
+    def __init__(self, report: Callable[[list[Violation], Capture, Site | None], None]) -> None:
+        self._report = report
+        self._graphs: weakref.WeakKeyDictionary[GraphGradients, None] = weakref.WeakKeyDictionary()
+        self._hook: Any = None
+
+    def add(self, gradients: GraphGradients) -> None:
+        self._graphs[gradients] = None
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+
+    def stop(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = None
+
+    @dispatcher.never_traced
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        graphs = list(self._graphs)
+        replayed = [gradients for gradients in graphs if gradients.note_step(optimizer)]
+        if not replayed or any(map(callable, (*args[1:], *kwargs.values()))) or stream_is_capturing():
+            return  # a closure makes the gradients anew
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        unfilled = {key for other in graphs if other not in replayed and not other.is_fed for key in other.storages}
+        for gradients in replayed:
+            with dispatcher.without_torch_function():
+                found = gradients.check_step(parameters, unfilled)
+            if found:
+                self._report(found, gradients.capture, sites.user_site())
