@@ -142,7 +142,7 @@ const chart = (() => {
 
   function fit() {
     const height = Math.max(scene.height, 1);
-    frame(model("storages").y_range, -0.01 * height, 1.02 * height);
+    frame(model("storages").y_range, -0.025 * height, 1.02 * height);
     frame(model("curve").y_range, 0, 1.6 * Math.max(scene.peak.y, 1));
     frame(model("steps"), scene.left, scene.right);
   }

@@ -99,7 +99,7 @@ const search = (() => {
         "op": (s) => s.ops.some((op) => has(op.name)),
         "source text": bySite((site) => has(site.text) || has(site.file) || has(site.name) || is(site.func)),
         "message": (s) => s.hazards.some((hazard) => has(hazard.message)) || has(s.pin && `${s.pin}.`) || has(s.owner),
-        "graph's source text": byGraph((capture) => has(capture.site?.text)),
+        "graph's text": byGraph((capture) => has(capture.site?.text) || capture.plan.some(is)),
       }),
     });
   }

@@ -465,6 +465,18 @@ def test_a_hazard_with_no_storage_is_found_and_leads_to_its_graph(page, run):
     assert "12 replays" in page.text("#details")
 
 
+def test_a_finger_on_the_chart_scrolls_the_page(page):
+    send = page.browser.execute_cdp_cmd
+    send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    try:
+        page.open(Liveness(Recording([Storage(1, "cpu", 64, 64, "external", 0)])), PHONE)
+        for kind, y in ("touchStart", 650), ("touchMove", 600), ("touchMove", 550), ("touchEnd", 550):
+            send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}]})
+        page.until(lambda: page.script("return scrollY") > 0)
+    finally:
+        send("Emulation.setTouchEmulationEnabled", {"enabled": False})
+
+
 def test_a_storage_far_thinner_than_a_pixel_is_drawn_and_can_be_clicked(page):
     storages = [
         Storage(1, "cpu", 2**20, 2**30, "external", 0, 10**9),
