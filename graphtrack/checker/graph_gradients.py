@@ -18,7 +18,7 @@ from graphtrack.checker.storage_table import EagerUse, TrackedStorage
 from graphtrack.compat import dispatcher
 from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.liveness.accesses import Access
-from graphtrack.liveness.names import obscurity
+from graphtrack.liveness.naming import obscurity
 from graphtrack.liveness.records import Capture, HazardKind, Site
 from graphtrack.observe import holders, sites
 from graphtrack.observe.children import Via

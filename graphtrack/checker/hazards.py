@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from graphtrack.checker.storage_table import TrackedStorage
 from graphtrack.liveness.accesses import Access, Writer
-from graphtrack.liveness.names import obscurity
+from graphtrack.liveness.naming import obscurity
 from graphtrack.liveness.records import HazardKind, Site
 from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.observe.holders import search

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import dataflow, planner
 from graphtrack.liveness.births import birth_captures
-from graphtrack.liveness.names import graph_names
+from graphtrack.liveness.naming import graph_names
 from graphtrack.liveness.records import Recording, Storage
 from graphtrack.liveness.usage import takes_memory
 

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from graphtrack.compat import dispatcher
 from graphtrack.liveness import Liveness
-from graphtrack.liveness.names import graph_names
+from graphtrack.liveness.naming import graph_names
 from graphtrack.liveness.records import Holder, Recording, Storage, View
 from graphtrack.observe import holders
 from graphtrack.observe.oplog import dtype_name, next_view_id

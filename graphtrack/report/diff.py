@@ -8,7 +8,7 @@ from rich.console import Console
 
 from graphtrack.liveness import Liveness, usage
 from graphtrack.liveness.births import birth_sites
-from graphtrack.liveness.names import graph_names, weight_groups
+from graphtrack.liveness.naming import graph_names, weight_groups
 from graphtrack.liveness.records import Recording, Site
 from graphtrack.liveness.text import format_nbytes, format_site, plural, printable
 from graphtrack.report.terminal import heading, print_rest, print_table, say

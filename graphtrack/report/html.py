@@ -11,7 +11,7 @@ from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness, usage
 from graphtrack.liveness.births import birth_sites
 from graphtrack.liveness.files import StrPath, write_atomically
-from graphtrack.liveness.names import quoted_names, storage_names
+from graphtrack.liveness.naming import quoted_names, storage_names
 from graphtrack.liveness.records import Site
 from graphtrack.liveness.text import format_nbytes, format_site, format_view, plural, printable
 from graphtrack.liveness.waste import pool_waste

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness import Liveness
 from graphtrack.liveness.births import birth_sites
-from graphtrack.liveness.names import graph_names, quoted_names, storage_names
+from graphtrack.liveness.naming import graph_names, quoted_names, storage_names
 from graphtrack.liveness.records import Capture, Hazard, Op, Recording, Site, Storage
 from graphtrack.liveness.text import printable
 

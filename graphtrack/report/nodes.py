@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 import msgspec
 
 from graphtrack.liveness import Liveness, usage
-from graphtrack.liveness.names import storage_names
+from graphtrack.liveness.naming import storage_names
 from graphtrack.liveness.records import Capture, Holder, Op, Pool, Site, Storage, View
 from graphtrack.liveness.text import format_nbytes, format_site, format_view, printable
 from graphtrack.report.words import graph_labels

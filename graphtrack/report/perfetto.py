@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphtrack.liveness import Liveness, usage
-from graphtrack.liveness.names import storage_names
+from graphtrack.liveness.naming import storage_names
 from graphtrack.liveness.records import Storage
 from graphtrack.liveness.text import format_nbytes, format_site, printable
 from graphtrack.report.timeline import Timeline, build_timeline

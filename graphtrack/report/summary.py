@@ -8,7 +8,7 @@ from rich.console import Console
 
 from graphtrack.liveness import Liveness, usage
 from graphtrack.liveness.births import birth_sites
-from graphtrack.liveness.names import weight_groups
+from graphtrack.liveness.naming import weight_groups
 from graphtrack.liveness.queries import Pin
 from graphtrack.liveness.records import Capture, Hazard, Site, Storage
 from graphtrack.liveness.text import format_nbytes, format_site, plural, printable

@@ -9,7 +9,7 @@ from rich.tree import Tree
 from graphtrack.liveness import Liveness, dataflow, queries
 from graphtrack.liveness.births import birth_captures, birth_sites
 from graphtrack.liveness.graph import around, build_graph, record
-from graphtrack.liveness.names import graph_names, storage_names
+from graphtrack.liveness.naming import graph_names, storage_names
 from graphtrack.liveness.records import Capture, Hazard, Op, Site, Storage
 from graphtrack.liveness.text import format_nbytes, format_site, format_view, plural, printable
 from graphtrack.report.terminal import hazard_text

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from graphtrack.liveness.names import graph_names
+from graphtrack.liveness.naming import graph_names
 from graphtrack.liveness.queries import Pin
 from graphtrack.liveness.records import Capture, Pool, Site, Storage
 from graphtrack.liveness.text import format_nbytes, format_site, format_view, plural, printable
