@@ -14,9 +14,22 @@ _MARKER = "limit_graph_memory"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("graphtrack").addoption(
-        "--graphtrack", action="store_true", help="Fail each test in which a CUDA graph meets a hazard."
+    group = parser.getgroup("graphtrack")
+    group.addoption("--graphtrack", action="store_true", help="Fail each test in which a CUDA graph meets a hazard.")
+    group.addoption(
+        "--graphtrack-stale", action="store_true", help="The same, and also check the host state that graphs baked in."
     )
+    group.addoption(
+        "--graphtrack-ignore",
+        action="append",
+        default=[],
+        metavar="NAME|FILE:LINE",
+        help="With --graphtrack-stale: do not report this value, or what this line reads. May be repeated.",
+    )
+
+
+def _is_on(config: pytest.Config) -> bool:
+    return bool(config.getoption("graphtrack") or config.getoption("graphtrack_stale"))
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -27,10 +40,17 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     # For the whole session, so that a graph which a fixture captured is still checked in later tests.
-    if session.config.getoption("graphtrack"):
+    config = session.config
+    if _is_on(config) or config.getoption("graphtrack_ignore"):
+        try:
+            tracker = graphtrack.track(
+                stale=config.getoption("graphtrack_stale"), ignore=config.getoption("graphtrack_ignore")
+            )
+        except graphtrack.GraphtrackError as error:
+            raise pytest.UsageError(f"--graphtrack-ignore: {error}") from None
         stack = contextlib.ExitStack()
-        stack.enter_context(graphtrack.track())
-        session.config.add_cleanup(stack.close)
+        stack.enter_context(tracker)
+        config.add_cleanup(stack.close)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,7 +76,7 @@ def _limit_nbytes(marker: pytest.Mark) -> int:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     marker = item.get_closest_marker(_MARKER)
-    if marker is None and not item.config.getoption("graphtrack"):
+    if marker is None and not _is_on(item.config):
         return (yield)
     from graphtrack.liveness.text import format_nbytes
 

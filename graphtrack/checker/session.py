@@ -4,9 +4,9 @@ import itertools
 import sys
 import warnings
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from graphtrack.checker import hazards
 from graphtrack.checker.captures import CheckingObserver, PassiveObserver
@@ -15,6 +15,7 @@ from graphtrack.checker.graph_names import GraphNames
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.late_names import LateNames
 from graphtrack.checker.replays import CheckedGraph
+from graphtrack.checker.stale.stale_values import StaleValue, describe_stale
 from graphtrack.checker.storage_table import SharedPool, StorageTable, is_owner
 from graphtrack.compat import dispatcher, graph_nodes
 from graphtrack.compat.graph_hooks import is_inductors
@@ -27,11 +28,17 @@ from graphtrack.memory.segments import in_pool, native_segments
 from graphtrack.observe import frames, sites
 from graphtrack.observe.recorder import Recorder, next_id
 
+if TYPE_CHECKING:  # these import all of `capture`, so they wait until `stale=True` is used
+    from graphtrack.checker.stale.baked_state import BakedState, Latest
+    from graphtrack.checker.stale.reads import Reads
+
 
 class Subscriber(Protocol):
     """A tracker, as the session sees it."""
 
     on_hazard: str
+    stale: bool
+    ignore: tuple[str, ...]
 
     def _note_graph(self, recorder: Recorder | None, pool: SharedPool) -> None: ...
 
@@ -44,6 +51,7 @@ class OpenCapture(NamedTuple):
     reference: weakref.ref[Any]  # to the `CUDAGraph`, kept for its callback, which drops this entry
     observer: PassiveObserver | None  # None for graphtrack's own graphs, which are recorded and guarded already
     cleanup: ExitStack
+    reads: "Reads | None"  # with `stale=True`
 
 
 class TrackedGraph(NamedTuple):
@@ -54,6 +62,7 @@ class TrackedGraph(NamedTuple):
     recorder: Recorder | None
     pool: SharedPool
     checked: CheckedGraph | None = None
+    baked: "BakedState | None" = None
 
 
 def _called_by_inductor() -> bool:
@@ -64,6 +73,12 @@ def _called_by_inductor() -> bool:
 def _warn(message: str) -> None:
     site = sites.user_site() or Site("<unknown>", 0)
     warnings.warn_explicit(message, GraphtrackWarning, site.file, site.line)
+
+
+def _hazard(alike: list[Any], graph: str | None, capture: int | None, now: Site | None) -> Hazard:
+    if isinstance(first := alike[0], StaleValue):
+        return Hazard(first.kind, describe_stale(alike, graph, now), None, capture)
+    return Hazard(first.kind, hazards.describe(alike, graph, now), first.access.storage or None, capture)
 
 
 class Session:
@@ -82,6 +97,7 @@ class Session:
         self._missed: dict[int, list[Violation]] = {}  # for each graph whose `with` block is being left
         self._announced: set[int] = set()  # the graphs that all of `trackers` know of
         self._numbers, self._has_warned = itertools.count(1), False
+        self._latest_baked: Latest = weakref.WeakValueDictionary()
 
     def set_trackers(self, trackers: list[Subscriber]) -> None:
         self.trackers = trackers
@@ -111,15 +127,25 @@ class Session:
         with ExitStack() as cleanup:
             cleanup.enter_context(deferred.undisturbed())  # our records would provoke collections
             observer = None if getattr(graph, "guarded", False) else self._observer(f"graph {next(self._numbers)}")
+            reads = self._new_reads() if isinstance(observer, CheckingObserver) else None
             result = begin(graph, *args, **kwargs)
             self._drop(key)
             self.capturing[key] = OpenCapture(
-                weakref.ref(graph, lambda _: self._drop(key)), observer, cleanup.pop_all()
+                weakref.ref(graph, lambda _: self._drop(key)), observer, cleanup.pop_all(), reads
             )
         if observer is not None:
             self.names.add(graph, observer.capture)
             observer.start()
+        if reads is not None:
+            reads.start()
         return result
+
+    def _new_reads(self) -> "Reads | None":
+        if not any(tracker.stale for tracker in self.trackers):
+            return None
+        from graphtrack.checker.stale.reads import Reads
+
+        return Reads()
 
     def _observer(self, name: str) -> PassiveObserver:
         if _called_by_inductor():
@@ -136,6 +162,8 @@ class Session:
             result = end(graph)
             with self.lock, dispatcher.without_torch_function():
                 self._finish(key, opened, tuple(graph.pool()))
+            if (baked := self._graphs[key].baked) is not None and not baked.is_complete:
+                _warn("This capture read too many Python values to watch them all, so some may go stale unseen.")
         except BaseException:
             self._drop(key)
             raise
@@ -166,6 +194,8 @@ class Session:
     def _stop_observing(self, key: int) -> OpenCapture | None:
         if (opened := self.capturing.pop(key, None)) is not None and opened.observer is not None:
             opened.observer.stop()
+            if opened.reads is not None:
+                opened.reads.stop()
         return opened
 
     def _finish(self, key: int, opened: OpenCapture, handle: Any) -> None:
@@ -184,6 +214,11 @@ class Session:
             self._late_names.add(checked.preconditions)
             if checked.gradients is not None:
                 self._steps.add(checked.gradients)
+            if opened.reads is not None:
+                from graphtrack.checker.stale.baked_state import BakedState
+
+                baked = BakedState(opened.reads, observer, self._latest_baked)
+                self._graphs[key] = self._graphs[key]._replace(baked=baked)
         self._announce(key, self._graphs[key])
 
     def _announce(self, key: int, tracked: TrackedGraph) -> None:
@@ -222,7 +257,10 @@ class Session:
                 if self._late_names.replays_left:
                     self._late_names.note_replay()
                 self.storage_table.replays += 1
-                if not (found := checked.check()):
+                found: Sequence[Violation | StaleValue] = checked.check()
+                if tracked.baked is not None and (asking := [each for each in self.trackers if each.stale]):
+                    found = [*found, *tracked.baked.check([rule for each in asking for rule in each.ignore])]
+                if not found:
                     checked.note_replay()
             if found:
                 self.report(found, tracked.capture, sites.user_site() or sites.backward_site())
@@ -243,21 +281,21 @@ class Session:
             )
         return result
 
-    def report(self, found: list[Violation], capture: Capture | None = None, now: Site | None = None) -> None:
+    def report(
+        self, found: Sequence[Violation | StaleValue], capture: Capture | None = None, now: Site | None = None
+    ) -> None:
         """Record each mistake once. Raise each time, so that a program which catches the error is stopped again."""
         trackers, errors = self.trackers, list[Hazard]()
         action = trackers[-1].on_hazard if trackers else "record"
         with self.lock:
-            for kind, group in itertools.groupby(found, lambda violation: violation.kind):
+            for _, group in itertools.groupby(found, lambda violation: violation.kind):
                 alike = list(group)
                 keys: set[Hashable] = {(capture and capture.id, violation.key()) for violation in alike}
                 unaware = [tracker for tracker in trackers if tracker._is_news(keys)]
                 if unaware or (action == "raise" and not errors):
                     self.names.update()
-                    message = hazards.describe(alike, str(self.names.of(capture)) if capture else None, now)
-                    errors.append(
-                        Hazard(kind, message, alike[0].access.storage or None, capture.id if capture else None)
-                    )
+                    graph, key = (str(self.names.of(capture)), capture.id) if capture else (None, None)
+                    errors.append(_hazard(alike, graph, key, now))
                 for tracker in unaware:
                     tracker._note_hazard(errors[-1], keys, innermost=tracker is trackers[-1])
         for hazard in errors:

@@ -4,11 +4,12 @@ import atexit
 import collections
 import contextlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal, Self, get_args
 
 from graphtrack.checker.eager import EagerWatcher
 from graphtrack.checker.session import Session
+from graphtrack.checker.stale.stale_values import parse_ignored
 from graphtrack.checker.storage_table import SharedPool
 from graphtrack.compat import launches
 from graphtrack.compat.graph_hooks import graph_hooks
@@ -40,11 +41,11 @@ class Tracker:
     `peak_pool_nbytes` is the most that the pools of the graphs captured or replayed under it reserved at one time.
     """
 
-    def __init__(self, on_hazard: OnHazard = "raise", *, stale: bool = False) -> None:
+    def __init__(self, on_hazard: OnHazard = "raise", *, stale: bool = False, ignore: Iterable[str] = ()) -> None:
         if on_hazard not in get_args(OnHazard):
             raise GraphtrackError(f"`on_hazard` must be 'raise', 'warn' or 'record', not {on_hazard!r}.")
         self.on_hazard: str = on_hazard
-        self.stale = stale
+        self.stale, self.ignore = stale, parse_ignored(ignore, stale)
         self.hazards: list[Hazard] = []
         self.own_hazards: list[Hazard] = []
         self.peak_pool_nbytes = 0
@@ -119,29 +120,32 @@ class Tracker:
             self.own_hazards.append(hazard)
 
 
-def track(on_hazard: OnHazard = "raise", *, stale: bool = False) -> Tracker:
+def track(on_hazard: OnHazard = "raise", *, stale: bool = False, ignore: Iterable[str] = ()) -> Tracker:
     """Return a context manager that checks every CUDA graph captured inside it, on any thread.
 
     At a hazard it raises `HazardError` before the wrong value is used, or warns, or only records it.
     Trackers nest: all of them record a hazard, and the innermost decides what happens.
+
+    With `stale`, it also reports host state that a graph has baked in, such as a float learning rate, once that has
+    changed. `ignore` silences those by name or by the line that reads them: `["num_tokens", "model.py:41"]`.
 
     >>> with track(on_hazard="record") as tracker:
     ...     pass
     >>> tracker.hazards
     []
     """
-    return Tracker(on_hazard, stale=stale)
+    return Tracker(on_hazard, stale=stale, ignore=ignore)
 
 
 _installed: Tracker | None = None
 
 
-def install(on_hazard: OnHazard = "raise", *, stale: bool = False) -> Tracker:
+def install(on_hazard: OnHazard = "raise", *, stale: bool = False, ignore: Iterable[str] = ()) -> Tracker:
     """Track until the process ends. A second call returns the same tracker, with the new options."""
     global _installed
-    tracker = Tracker(on_hazard, stale=stale)
+    tracker = Tracker(on_hazard, stale=stale, ignore=ignore)
     if _installed is None or _installed not in _SESSION.trackers:
         _installed = tracker.__enter__()
         atexit.register(tracker.__exit__)
-    _installed.on_hazard, _installed.stale = on_hazard, stale
+    _installed.on_hazard, _installed.stale, _installed.ignore = on_hazard, stale, tracker.ignore
     return _installed

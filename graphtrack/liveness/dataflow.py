@@ -97,11 +97,11 @@ def live_ranges(recording: Recording, ops: Sequence[Op], first: set[int], last: 
             died[storage] = at + 1
     for view in recording.views:
         if view.storage in born:  # it may have been larger than it is at the end
-            nbytes[view.storage] = max(nbytes[view.storage], _end_nbytes(view))
+            nbytes[view.storage] = max(nbytes[view.storage], end_nbytes(view))
     return {storage: Lifetime(born[storage], died[storage], nbytes[storage]) for storage in born}
 
 
-def _end_nbytes(view: View) -> int:
+def end_nbytes(view: View) -> int:
     last = view.offset + sum((size - 1) * stride for size, stride in zip(view.sizes, view.strides, strict=True))
     return 0 if 0 in view.sizes else (last + 1) * view.itemsize
 

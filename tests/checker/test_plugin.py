@@ -56,6 +56,30 @@ def test_expects(shared):
 
 
 @pytest.mark.cuda
+def test_the_stale_option_fails_the_tests_whose_graphs_have_a_stale_value(outcomes):
+    source = """
+@pytest.mark.parametrize("name", ["scale", "shift", "unread"])
+def test(name):
+    state, x, graph = types.SimpleNamespace(scale=2, shift=1), torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x * state.scale + state.shift
+    setattr(state, name, 5)
+    graph.replay()
+"""
+    failed = {
+        name: text
+        for name, text in outcomes(source, "--graphtrack-stale", "--graphtrack-ignore", "shift").items()
+        if text
+    }
+    assert list(failed) == ["test[scale]"]
+    assert "(stale)" in failed["test[scale]"]
+
+
+def test_ignoring_without_the_stale_option_is_a_usage_error(pytester, outcomes):
+    assert pytester.inline_run("--graphtrack-ignore", "lr").ret == pytest.ExitCode.USAGE_ERROR
+
+
+@pytest.mark.cuda
 def test_the_marker_bounds_a_tests_pools(outcomes):
     source = """
 @pytest.fixture

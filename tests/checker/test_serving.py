@@ -14,9 +14,10 @@ def engine():
     return serving_engine
 
 
-def test_a_serving_engine_runs_in_silence_and_gives_eagers_tokens(engine):
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_serving_engine_runs_in_silence_and_gives_eagers_tokens(engine, stale):
     expected = engine.Runner(use_graphs=False).generate()
-    with graphtrack.track() as tracker:
+    with graphtrack.track(stale=stale) as tracker:
         assert engine.Runner().generate() == expected
     assert not tracker.hazards
     assert [capture.replays for capture in tracker.liveness().recording.captures] == [2, 1, 1]

@@ -1,0 +1,223 @@
+"""At the end of a capture: the slots that the graph has baked in, and those that its Python advanced."""
+
+import enum
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphtrack.checker.captures import CheckingObserver
+from graphtrack.checker.stale.expressions import Usage
+from graphtrack.checker.stale.host_tensors import Elements, elements
+from graphtrack.checker.stale.places import WHOLE, place_of
+from graphtrack.checker.stale.read_walk import ReadWalk
+from graphtrack.checker.stale.reads import GENERATORS, Outline, Read, Reads, outline
+from graphtrack.checker.stale.stale_values import Cause
+from graphtrack.compat.references import MODULE_TABLES
+from graphtrack.liveness import dataflow
+from graphtrack.observe import sites
+from graphtrack.replay.state.slots import ABSENT, Kind, Slot, is_value, same_value
+
+# Engines set these around a capture, to tell their code that it is one.
+_ABOUT_CAPTURE = re.compile(r"captur|graph|warm_?up|record", re.I)
+_COMPUTED_WITH = {Usage.OPERAND, Usage.KEPT, Usage.ITERATED}
+_OPERATORS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Baked:
+    """One thing that the captured code took from a slot."""
+
+    cause: Cause
+    read: Read
+    value: Any = None  # as the code found it
+    part: Callable[[Any], Any] | None = None  # takes that from what the slot holds
+    path: str = ""  # if it is not the slot's
+    outcome: Callable[[Any], Any] | None = None  # of the code's tests, if nothing else of the value matters
+    kept: frozenset[int] = frozenset()  # hooks whose ops are in the graph; storages that a rebound slot held
+
+
+def _outcomes(tests: tuple[tuple[str, Any], ...], is_condition: bool, value: Any) -> tuple[bool, ...]:
+    return is_condition and bool(value), *(bool(_OPERATORS[name](value, other)) for name, other in tests)
+
+
+def _entry(key: Any, entries: dict[Any, Any]) -> Any:
+    return dict.get(entries, key, ABSENT)
+
+
+def _attribute_or_default(name: str, owner: Any) -> Any:
+    own = vars(owner)
+    tables = own, *(own.get(table, {}) for table in MODULE_TABLES), *map(vars, type(owner).__mro__)
+    return next((table[name] for table in tables if name in table), ABSENT)
+
+
+def hook_keys(hooks: dict[int, Any] | None) -> tuple[int, ...]:
+    return tuple(hooks or ())
+
+
+def _is_machinery(name: str, value: Any, read: Read) -> bool:
+    """A library's private state, or a switch that is on for the sake of the capture."""
+    is_switch = value is None or value is ABSENT or isinstance(value, bool | str | enum.Enum)
+    if name.startswith("_") and (
+        sites.is_library(read.site.file) or (is_switch and sites.is_installed(read.site.file))
+    ):
+        return True
+    return is_switch and _ABOUT_CAPTURE.search(name) is not None
+
+
+class BakedSlots:
+    """Keeps those of the walk's slots that the captured code read, and says what it took from each."""
+
+    def __init__(self, walk: ReadWalk, reads: Reads, observer: CheckingObserver) -> None:
+        self._walk, self._reads = walk, reads
+        recording = observer.recorder.recording
+        self._made = {storage.id for storage in recording.storages if dataflow.is_born(storage)}
+        self._only_read = (
+            (dataflow.read(recording) & observer.storages.keys()) - dataflow.written(recording) - self._made
+        )
+        self._with_ops = {(op.site.file, op.site.function) for op in recording.ops if op.site is not None}
+
+    def __iter__(self) -> Iterator[tuple[Slot, Baked]]:
+        skipped: set[Slot | None] = set()
+        for slot in self._walk.snapshot.slots:
+            read = self._walk.read_of(slot)
+            if slot.parent in skipped or slot.is_fixed or (read is not None and not read.is_input):
+                skipped.add(slot)  # the captured code put it there itself
+            elif read is not None and (Usage.STORED in read.uses or self._walk.is_replaced(slot, read)):
+                skipped.add(slot)
+                yield from ((slot, baked) for baked in self._advanced(slot, read))
+            else:
+                yield from ((slot, baked) for baked in self._baked(slot, read))
+
+    def _advanced(self, slot: Slot, read: Read) -> Iterator[Baked]:
+        """The new value may depend on the old one. A cache that is tested and then filled is no such thing."""
+        if self._walk.is_variable(slot) or not self._walk.is_replaced(slot, read) or not read.uses & _COMPUTED_WITH:
+            return
+        if type(read.first) is not Outline:
+            is_set = read.first is None or read.first is ABSENT or slot.value is None or not is_value(slot.value)
+            if not is_set and not _is_machinery(_name(slot), read.first, read):
+                yield Baked("advanced", read, read.first)
+        elif slot.key != "grad" and type(now := outline(slot.value)) is Outline:
+            dropped = (read.first.storages - now.storages) & self._only_read
+            yield from [Baked("rebinds", read, kept=dropped)] if dropped and now.storages & self._made else ()
+
+    def _baked(self, slot: Slot, read: Read | None) -> Iterator[Baked]:
+        value, whole = slot.value, self._reads.places.get((id(slot.value), WHOLE))
+        if _name(slot).endswith("_hooks") and (value is None or isinstance(value, dict)):
+            yield from self._hooks(slot, read or whole)
+        elif slot.kind is Kind.VALUE:
+            if read is not None and is_value(value) and not self._walk.is_variable(slot):
+                yield from () if read.varied and self._walk.is_exact(slot, read) else self._value(slot, read)
+        elif slot.kind is Kind.TENSOR:
+            if read is not None and self._reads.backward is not None and isinstance(value, torch.nn.Parameter):
+                part, path = operator.attrgetter("requires_grad"), f"{slot.path}.requires_grad"
+                yield Baked("value", read, value.requires_grad, part, path)
+        elif slot.kind is Kind.ARRAY:
+            yield from self._array(slot, whole)
+        elif slot.kind in (Kind.SEQUENCE, Kind.DICT):
+            yield from self._container(slot, whole)
+        elif whole is not None and slot.kind is not Kind.SAME and slot.parent is not None:
+            is_used_up = isinstance(value, Iterator) and whole.uses & {Usage.NEXT, Usage.ITERATED}
+            if (is_used_up or isinstance(value, GENERATORS)) and not sites.is_library(whole.site.file):
+                yield Baked("drawn", whole)
+        if slot.kind is Kind.OBJECT:
+            yield from self._defaults(slot)
+
+    def _value(self, slot: Slot, read: Read) -> Iterator[Baked]:
+        value = slot.value
+        if slot.key == "grad" and slot.parent is not None and slot.parent.kind is Kind.TENSOR:
+            yield Baked("gradient", read, path=slot.parent.path)
+        elif value is ABSENT or _is_machinery(_name(slot), value, read):
+            return
+        elif isinstance(value, tuple) and (keys := self._picked(value)):
+            fields = getattr(type(value), "_fields", None)
+            for key in keys:
+                path = f"{slot.path}.{fields[key]}" if fields else f"{slot.path}[{key}]"
+                yield Baked("value", self._reads.places[id(value), key], value[key], operator.itemgetter(key), path)
+        elif value is None or type(value) is bool or not read.uses <= {Usage.TRUTH, Usage.NONE_TEST, Usage.TESTED}:
+            yield Baked("value", read, value)
+        elif read.uses != {Usage.NONE_TEST}:
+            yield Baked(
+                "value", read, value, outcome=functools.partial(_outcomes, (*read.tests,), Usage.TRUTH in read.uses)
+            )
+
+    def _picked(self, sequence: Any) -> list[Any]:
+        """The items that the code read one by one, unless it also read them all."""
+        keys = () if self._reads.whole(sequence) else self._reads.keys.get(id(sequence), ())
+        return [key for key in keys if type(key) is int and key < len(sequence)]
+
+    def _hooks(self, slot: Slot, read: Read | None) -> Iterator[Baked]:
+        if slot.parent is not None and slot.parent.kind is Kind.TENSOR:
+            read = self._reads.backward if slot.parent.value.grad is not None else None
+        if read is not None and (self._reads.backward is not None or "backward" not in _name(slot)):
+            codes = {key: getattr(hook, "__code__", None) for key, hook in (slot.value or {}).items()}
+            kept = (key for key, code in codes.items() if code and (code.co_filename, code.co_name) in self._with_ops)
+            yield Baked("hook", read, hook_keys(slot.value), kept=frozenset(kept))
+
+    def _container(self, slot: Slot, whole: Read | None) -> Iterator[Baked]:
+        value, read = slot.value, self._walk.read_of(slot)
+        if slot.key == "__dict__" or slot.key in MODULE_TABLES or slot.parent is None:
+            return
+        for key, absent in self._absent(value) if slot.kind is Kind.DICT else ():
+            yield Baked("value", absent, ABSENT, functools.partial(_entry, key), f"{slot.path}[{key!r}]")
+        if slot.key == "state" and read is not None and self._was_filled_by_optimizer(slot, read):
+            yield Baked("initialises", read)
+        if whole is None or type(whole.first) is not Outline or _is_machinery(_name(slot), None, whole):
+            return
+        before, is_counted = whole.first.contents, Usage.LENGTH in whole.uses or self._reads.whole(value) is not None
+        if type(before) is int and before != len(value):
+            # Captured code often fills a cache, or collects its results in a list that was empty or is a variable.
+            if before and is_counted and slot.kind is Kind.SEQUENCE and slot.parent.key == "__dict__":
+                yield Baked("advanced", whole, before, len, f"len({slot.path})")
+        elif is_counted:
+            yield Baked("length", whole, len(value), len, f"len({slot.path})")
+        elif Usage.TRUTH in whole.uses and not sites.is_library(whole.site.file):
+            yield Baked("length", whole, len(value), len, f"len({slot.path})", bool)
+
+    def _was_filled_by_optimizer(self, slot: Slot, read: Read) -> bool:
+        owner = slot.parent and slot.parent.parent
+        if owner is None or not isinstance(owner.value, torch.optim.Optimizer) or type(read.first) is not Outline:
+            return False
+        added = list(slot.value.values())[read.first.contents :] if type(read.first.contents) is int else []
+        return any(type(found := outline(state)) is Outline and found.storages & self._made for state in added)
+
+    def _absent(self, entries: dict[Any, Any]) -> Iterator[tuple[Any, Read]]:
+        """The keys that the program's code asked for in vain, as with `get`, `getattr` or a class's default."""
+        for key in self._reads.keys.get(id(entries), ()):
+            read = self._reads.places[id(entries), key]
+            if type(key) is str and key not in entries and Usage.STORED not in read.uses:
+                is_plain = type(read.first) is not Outline and not sites.is_library(read.site.file)
+                yield from [(key, read)] if is_plain and not _is_machinery(key, read.first, read) else ()
+
+    def _defaults(self, owner: Slot) -> Iterator[Baked]:
+        if (attributes := owner.children.get(("attr", "__dict__"))) is not None and attributes.kind is Kind.DICT:
+            for key, read in self._absent(attributes.value):
+                if same_value(read.first, _attribute_or_default(key, owner.value)):
+                    part = functools.partial(_attribute_or_default, key)
+                    yield Baked("value", read, read.first, part, f"{owner.path}.{key}")
+
+    def _array(self, slot: Slot, whole: Read | None) -> Iterator[Baked]:
+        if (array := slot.value).dtype.hasobject or (whole is not None and not whole.is_input):
+            return
+        if whole is not None and self._reads.whole(array) and whole.first.contents is not None:
+            before = Elements(array.dtype, whole.first.contents)
+            yield Baked("value" if before == elements(array) else "advanced", whole, before, elements)
+        for key in self._picked(array) if array.ndim == 1 else ():
+            if (read := self._reads.places[id(array), key]).is_input:
+                cause: Cause = "value" if same_value(read.first, array[key]) else "advanced"
+                yield Baked(cause, read, read.first, operator.itemgetter(key), f"{slot.path}[{key}]")
+
+
+def _name(slot: Slot) -> str:
+    return str(place[1]) if (place := place_of(slot)) else slot.path
