@@ -1,6 +1,8 @@
 """CUDA graphs for PyTorch that give eager's results, or name the line and the tensor."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from graphtrack.errors import GraphtrackError, GraphtrackWarning, HazardError, UncapturableError
@@ -55,3 +57,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _watch_if_asked() -> None:
+    """Also an entry point that torch calls as it is imported, so that `GRAPHTRACK_RUN` works in any program."""
+    module, options = "graphtrack.cli.process_tracker", os.environ.get("GRAPHTRACK_RUN", "")
+    if options not in ("", "0") and module not in sys.modules:
+        importlib.import_module(module).watch_process(options)
+
+
+# Here, and not when torch is done: by then the modules that this needs could be half imported.
+_watch_if_asked()

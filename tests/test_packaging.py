@@ -51,6 +51,6 @@ def test_the_wheel_has_the_licence_and_registers_the_command_the_backend_and_the
     assert about["licenses/LICENSE"] == (ROOT / "LICENSE").read_bytes()
     entry_points = configparser.ConfigParser()
     entry_points.read_string(about["entry_points.txt"].decode())
-    for group in "console_scripts", "torch_dynamo_backends", "pytest11":
+    for group in "console_scripts", "torch_dynamo_backends", "torch.backends", "pytest11":
         module = entry_points[group]["graphtrack"].partition(":")[0].replace(".", "/")
         assert {f"{module}.py", f"{module}/__init__.py"} & wheel.keys()

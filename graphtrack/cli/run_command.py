@@ -1,55 +1,32 @@
-"""`graphtrack run`: a program under `track()`, and a dump however it ends."""
+"""`graphtrack run`: a program and its workers under `track()`, and their dumps however they end."""
 
 import contextlib
 import importlib.util
+import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphtrack.cli import worker_reports
+from graphtrack.cli.run_options import RunOptions, check_writable, dump_path, run_options
 from graphtrack.errors import GraphtrackError
-from graphtrack.liveness.text import plural, printable
+from graphtrack.liveness.text import printable
 
 if TYPE_CHECKING:
-    from graphtrack.checker import Tracker
+    from graphtrack.cli.process_tracker import ProcessTracker
 
 
 class _NoProgram(GraphtrackError):
     """There is nothing to run. Any other error is the program's own."""
-
-
-def _rank_path(path: Path) -> Path:
-    """`run.json` becomes `run.rank3.json` in a process that torchrun started."""
-    rank = os.environ.get("RANK", "")
-    if not rank.isdecimal():
-        return path
-    zipped = ".gz" if path.suffix == ".gz" else ""
-    plain = Path(path.name.removesuffix(zipped))
-    return path.with_name(f"{plain.stem}.rank{rank}{plain.suffix}{zipped}")
-
-
-def _check_writable(path: Path) -> None:
-    """Before the run, which may take hours."""
-    try:
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    except OSError as error:
-        raise GraphtrackError(printable(f"cannot write {path}: {error.strerror}")) from None
-    if path.exists() and not path.is_file():  # a pipe or a device is written to
-        needed, fits = path, not path.is_dir()
-    else:  # a file is made beside its target and renamed, so it is the folder that counts
-        needed = next(folder for folder in path.resolve().parents if folder.exists())
-        fits = needed.is_dir()
-    if not fits or not os.access(needed, os.W_OK):
-        raise GraphtrackError(printable(f"cannot write {path}: {needed} is in the way, or is not writable"))
 
 
 def _load_script(script: str, main: ModuleType) -> CodeType:
@@ -125,79 +102,95 @@ def _execute(program: str, is_module: bool) -> int:
     return status
 
 
-def _dump(tracker: "Tracker", path: Path) -> None:
-    liveness = tracker.liveness()
-    liveness.save(path)
-    graphs = sum(not capture.warmup for capture in liveness.recording.captures)
-    counts = f"{plural(graphs, 'graph')}, {plural(len(liveness.hazards), 'hazard')}"
-    hint = "" if graphs else ". Child processes are not watched: start each one under `graphtrack run`."
-    click.echo(f"graphtrack: wrote {printable(str(path))} ({counts}){hint}", err=True)
+def _wait_for_workers(earlier: list[BaseProcess]) -> int:
+    """Python would do so only after this command has summed up."""
+    from graphtrack.compat.graph_hooks import run_exit_functions
+
+    try:
+        if set(multiprocessing.active_children()).difference(earlier):
+            run_exit_functions()
+    except KeyboardInterrupt as error:
+        return _exit_code(error)
+    return 0
+
+
+def _sum_up(tracker: "ProcessTracker", options: RunOptions) -> bool:
+    """Returns whether any process had a hazard."""
+    reports = worker_reports.received(options.report_to)
+    for line in worker_reports.summary_lines(reports, len(tracker.hazards)):
+        click.echo(line, err=True)
+    return bool(tracker.hazards) or any(report.hazards for report in reports)
 
 
 @contextlib.contextmanager
-def _dump_on_sigterm(tracker: "Tracker", path: Path) -> Iterator[None]:
+def _on_sigterm(last_words: Callable[[], None]) -> Iterator[None]:
     """The program dies as it would have, with no cleanup, unless it sets a handler of its own."""
-    process = os.getpid()
 
     def terminate(number: int, frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_IGN)  # torchrun may send another while the dump is written
         try:
-            if os.getpid() == process:
-                _dump(tracker, path)
+            last_words()
         except GraphtrackError as error:
             click.echo(f"graphtrack: {error}", err=True)
         finally:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    previous = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
+    def restore() -> None:
         if signal.getsignal(signal.SIGTERM) is terminate:
             signal.signal(signal.SIGTERM, previous)
 
+    previous = signal.signal(signal.SIGTERM, terminate)
+    os.register_at_fork(after_in_child=restore)
+    try:
+        yield
+    finally:
+        restore()
+
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(readable=False, path_type=Path),
-    default="graphtrack.json",
-    show_default=True,
-    help="The dump to write. Under torchrun each rank adds its number: graphtrack.rank0.json.",
-)
+@run_options
 @click.option("-m", "--module", "is_module", is_flag=True, help="PROGRAM is a module, as for `python -m`.")
-@click.option(
-    "--on-hazard",
-    type=click.Choice(["raise", "warn", "record"]),
-    default="raise",
-    show_default=True,
-    help="Stop the program at a hazard, or let it go on.",
-)
 @click.argument("program")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def command(output: Path, is_module: bool, on_hazard: Any, program: str, arguments: tuple[str, ...]) -> None:
+def command(output: Path, is_module: bool, program: str, arguments: tuple[str, ...], **given: Any) -> None:
     """Run a Python program, watch its CUDA graphs and write a dump.
 
-    The dump is also written after an exception, SIGINT or SIGTERM. The exit code is the program's own,
-    or 1 if that is 0 and there was a hazard.
+    The Python processes that it starts are watched too, and each that has graphs writes a dump of its own.
+    A dump is also written at a hazard, and after an exception, SIGINT or SIGTERM. The exit code is the
+    program's own, or 1 if that is 0 and any process had a hazard.
 
     \b
     Examples:
       graphtrack run serve.py --batch 8
       graphtrack run -o run.json -m engine.server
+      graphtrack run --stale --ignore num_tokens train.py
       torchrun --nproc-per-node 2 --no-python graphtrack run train.py
+
+    Where the command line is not yours, put the options in GRAPHTRACK_RUN.
     """
-    path, process = _rank_path(output.absolute()), os.getpid()
-    _check_writable(path)
+    path, earlier = dump_path(output.absolute()), multiprocessing.active_children()
+    check_writable(path)
     if path.resolve() == Path(program).resolve():
         raise GraphtrackError(printable(f"{output} is the program itself. Give `-o` another file."))
-    from graphtrack.checker import track  # not at the top, so that `--help` need not wait for torch
+    # Not at the top, so that `--help` need not wait for torch.
+    from graphtrack.cli.process_tracker import ProcessTracker
 
     sys.argv = [program, *arguments]
-    with track(on_hazard) as tracker, _dump_on_sigterm(tracker, path):
-        status = _execute(program, is_module)
-        if os.getpid() == process:  # a forked child comes by here too
-            _dump(tracker, path)
-    sys.exit(status or (1 if tracker.hazards else 0))
+    with contextlib.ExitStack() as cleanup:
+        options = cleanup.enter_context(worker_reports.following_workers(RunOptions(output.absolute(), **given)))
+        tracker = cleanup.enter_context(ProcessTracker(options, path))
+
+        def last_words() -> None:
+            tracker.finish()
+            _sum_up(tracker, options)
+            cleanup.close()
+
+        with _on_sigterm(last_words):
+            status = _execute(program, is_module)
+            tracker.finish()
+            if tracker.is_worker:  # a forked child comes by here too
+                sys.exit(status)
+            status = _wait_for_workers(earlier) or status
+            has_hazards = _sum_up(tracker, options)
+    sys.exit(status or int(has_hazards))

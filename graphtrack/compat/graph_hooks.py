@@ -3,6 +3,7 @@
 PyTorch 2.14 has hooks for graphs, but they swallow errors and so cannot stop a replay. Earlier versions have none.
 """
 
+import atexit
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -27,6 +28,11 @@ def graph_hooks(
     )
 
 
+def process_hooks(*, replay: Around, exit: Around) -> Patches:
+    """A process that `multiprocessing` has forked ends by `os._exit`, and so runs no exit function."""
+    return Patches(Patch("torch.cuda.graphs", "CUDAGraph", "replay", replay), Patch("os", "", "_exit", exit))
+
+
 def is_inductors(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
 
@@ -34,3 +40,8 @@ def is_inductors(frame: FrameType) -> bool:
 def wait_for_threads() -> None:
     """Do what Python does when the main thread ends. A plain `join` would wait for ever on an executor's threads."""
     threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_functions() -> None:
+    """Do what Python does after that. One of them stops or waits for the children of `multiprocessing`."""
+    atexit._run_exitfuncs()

@@ -78,6 +78,7 @@ def test_the_program_is_main_and_gets_its_own_options(run, start):
         (["-o", ".", "program.py"], "cannot write"),
         (["-o", "x" * 300, "program.py"], "File name too long"),
         (["-o", "program.py", "program.py"], "the program itself"),
+        (["--ignore", "lr", "program.py"], "only silences `stale`"),
     ],
 )
 def test_bad_input_is_refused_before_the_program_runs(run, arguments, said):
@@ -130,6 +131,27 @@ def test_a_hazard_fails_the_run_however_the_program_takes_it(run, ending, option
     (hazard,) = liveness.hazards
     assert "`layer.weight`" in hazard.message
     assert "old" in [holder.path for holder in liveness.recording.holders]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("options", "code"), [([], 0), (["--stale"], 1), (["--stale", "--ignore", "program.py:5"], 0)])
+def test_a_changed_number_fails_the_run_if_that_is_asked_for(run, options, code):
+    source = "scale = 2" + CAPTURE.replace("+ 1", "* scale") + "scale = 3\ngraph.replay()"
+    result = run(source, *options, "program.py")
+    assert (result.exit_code, "with `scale` = 2" in result.stderr) == (code, bool(code))
+    assert [hazard.kind for hazard in graphtrack.load("graphtrack.json").hazards] == ["stale"] * code
+
+
+@pytest.mark.cuda
+def test_the_dump_is_there_before_the_program_hears_of_a_hazard(run):
+    handler = "import graphtrack; print(len(graphtrack.load('graphtrack.json').hazards))"
+    assert run(REBIND + f"try: graph.replay()\nexcept Exception: {handler}").stdout == "1\n"
+
+
+def test_the_environment_is_put_back(run):
+    before = dict(os.environ)
+    assert "--report-to" in run("import os; print(os.environ['GRAPHTRACK_RUN'])").stdout
+    assert dict(os.environ) == before
 
 
 def test_sigterm_still_kills_after_the_dump_and_threads_are_waited_for(tmp_path):
