@@ -12,10 +12,11 @@ from graphtrack.replay.graph_listing import list_graphs
 from graphtrack.replay.history import History
 from graphtrack.replay.plan import wording
 from graphtrack.replay.runtime.pool import ReplayPool, held_nbytes
+from graphtrack.replay.split.parts import TOO_SMALL
 from graphtrack.replay.split.splitter import Splitter
 
 _FEW = 3  # entries of a list that are shown
-_PARTS = 10  # lines
+_PARTS, _WIDTH = 10, 160  # lines, and characters
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +50,11 @@ class Explanation:
         history, last = self.history, self.dispatcher.last.plan
         eager = [f"{calls:,} {why}" for why, calls in history.eager.most_common()]
         captures = list(history.events.captures)
-        if not full and captures[_FEW:]:
-            captures = [f"... {len(captures) - _FEW:,} earlier", *captures[-_FEW:]]
         parts = self.splitter.explain() if self.splitter else []
+        if not full:
+            captures = [f"... {len(captures) - _FEW:,} earlier"] * bool(captures[_FEW:]) + captures[-_FEW:]
+            parts = sorted(parts, key=lambda part: part.endswith(TOO_SMALL.cause)) if parts[_PARTS:] else parts
+            captures, parts = [*map(_shortened, captures)], [*map(_shortened, parts)]
         return [
             *_section("Graphs:", list_graphs(self.dispatcher.cache.graphs(), history.first_state, full=full)),
             *_section("The last replay's plan:", wording.describe(last) if last else ()),
@@ -66,7 +69,8 @@ class Explanation:
             each = f"; the last replay had {wording.op_count(plan):,}, all in one graph" if plan else ""
             return f"ops: about {_share(stats.replays, stats.calls)} ran in graphs{each}" if stats.replays else ""
         if self.splitter is None or self.splitter.op_counts is None:
-            return "ops: not counted yet, since the split has not settled"
+            last = f"; its last call had {self.splitter.graphed_ops:,} in graphs" if self.splitter else ""
+            return f"ops: the eager ones are not counted until the split has settled{last}"
         graphed, total = self.splitter.op_counts
         replayed = stats.replays - stats.split_calls * (1 - graphed / max(total, 1))
         return (
@@ -108,7 +112,9 @@ class Explanation:
         for cause, drops in history.events.drops.items():
             remedy = ""
             if cause.startswith(EVICTED):
-                remedy = f"\nRaise `max_graphs`. {printable(variation.remedy()) if variation.describe() else ''}"
+                remedy = f"\nPass `max_graphs={self.dispatcher.options.max_graphs + drops}` to keep them all."
+                if (sizes := variation.describe()) and self.dispatcher.budget.can_pad:
+                    remedy += printable(f" Or have fewer: {sizes}.") + f"\n{printable(variation.remedy())}"
             if cause != RESET:  # a warm-up and a capture each
                 lead = f"{drops:,} graphs were dropped, each" if drops > 1 else "1 graph was dropped,"
                 found.append((2 * drops, f"{lead} since {cause}.{remedy}".rstrip()))
@@ -132,6 +138,15 @@ def _section(title: str, entries: Iterable[str], most: int | None = None) -> lis
     if most is not None and entries[most + 1 :]:
         entries[most:] = [f"... {len(entries) - most:,} more, in `explain(full=True)`"]
     return [title, *("  " + re.sub("\n *", "\n    ", entry) for entry in entries)] if entries else []
+
+
+def _shortened(entry: str) -> str:
+    """A segment is named after each function that it crosses, the outermost last."""
+    name, colon, rest = entry.partition(": ")
+    *inner, outermost = name.split(" and ")
+    if inner[1:]:
+        entry = f"{outermost} and {len(inner)} more{colon}{rest}"
+    return entry if len(entry) <= _WIDTH else entry[: _WIDTH - 4].rpartition(" ")[0] + " ..."
 
 
 def _share(part: float, whole: int) -> str:

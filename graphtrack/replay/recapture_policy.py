@@ -203,6 +203,8 @@ class RecapturePolicy:
         has_other_shape = fingerprint.in_words(old) != fingerprint.in_words(new)
         is_by_value = slot.path in hints.valued and old.content != new.content
         remedy = advice.for_changing(slot, codes, has_other_values=is_by_value, has_other_shape=has_other_shape)
+        change = change.removeprefix(f"`{slot.path}` ").removeprefix("changed ")
+        change = change if change.startswith("from ") else f"it {change}"
         return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy, path=slot.path)
 
 

@@ -270,7 +270,7 @@ def explain(*, full: bool = False) -> str:
     """
     everything = _wrappers()
     whole = [each for each in everything if each._history.is_whole and (each.stats.calls or not each._by_instance)]
-    called = sorted((each for each in whole if each.stats.calls), key=lambda each: -each.stats.calls)
+    called = sorted((each for each in whole if each._history.stats.calls), key=lambda each: -each._history.stats.calls)
     reports, pools = [], set()
     for wrapper in called:
         with holding(wrapper._lock, LONG_PATIENCE_SECONDS):

@@ -85,6 +85,8 @@ def test_many_shapes_fit_a_screen_and_their_evictions_come_first():
     assert len(text.splitlines()) <= SCREEN
     evicted = step.stats.captures - 12
     assert section(text, "Problems").startswith(f"  {evicted} graphs were dropped, each since it was the least recent")
+    assert f"`max_graphs={step.stats.captures}`" in text
+    assert "dimension 0 of `x` goes from" in text
     assert text.index("Problems:") < text.index("Graphs:\n  (x: float32[*, 3]): 12 graphs of 1 op")
     assert (text.count("x = float32"), step.explain(full=True).count("x = float32")) == (8, 12)
 
@@ -143,6 +145,19 @@ def test_a_language_model_fits_a_screen():
     assert net.stats.replays
     assert len(lines) <= SCREEN
     assert max(map(len, lines)) <= 160
+
+
+def test_generate_with_a_growing_cache_fits_a_screen():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 8, "eos_token_id": None}
+    net = graphtrack.capture(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes)).eval()
+    )
+    net.generate(torch.ones(1, 2, dtype=torch.int64), max_new_tokens=16)
+    lines = net.explain().splitlines()
+    assert net.stats.split_calls
+    assert len(lines) <= SCREEN
+    assert max(map(len, lines)) <= 162 < max(map(len, net.explain(full=True).splitlines()))
 
 
 def test_one_call_reports_on_every_wrapper_and_the_backends_too(bench):

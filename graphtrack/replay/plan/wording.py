@@ -8,6 +8,7 @@ from graphtrack.observe.oplog import dtype_name
 from graphtrack.replay.plan.replay_plan import HostOps, Input, LaunchGraph, ReplayPlan, Step
 
 _MOST = 4  # entries of a list that are spelled out
+_WIDTH = 100  # of those, in characters
 
 
 def op_count(plan: ReplayPlan) -> int:
@@ -50,7 +51,8 @@ def describe(plan: ReplayPlan) -> tuple[str, ...]:
 
 
 def _listed(entries: list[str]) -> str:
-    return "; ".join(entries[:_MOST]) + (f"; and {len(entries) - _MOST:,} more" if entries[_MOST:] else "")
+    shown = max(n for n in range(1, _MOST + 1) if n == 1 or len("; ".join(entries[:n])) <= _WIDTH)
+    return "; ".join(entries[:shown]) + (f"; and {len(entries) - shown:,} more" if entries[shown:] else "")
 
 
 def _tensor(metas: list[TensorMeta]) -> str:

@@ -71,10 +71,13 @@ class Splitter:
         self._last_flags: Hashable = None
         self._grown: list[str] = []  # for each of the last warm-ups in a row, a cache that had grown
         self.op_counts: tuple[int, int] | None = None  # of one call: those in graphs, and all
+        self.graphed_ops = 0  # of the last call
         self.problems: list[tuple[float, str]] = []  # what keeps ops out of graphs, with its share of them
 
     def reset(self) -> None:
+        counts = self.op_counts  # like `stats`, they are about past calls too
         Splitter.__init__(self, self._subject, self._history, self._context)
+        self.op_counts = counts
 
     def _flags(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
         """A function may fit one graph with `log=False`, or in `eval()`, though it does not otherwise."""
@@ -163,6 +166,7 @@ class Splitter:
             if (self._is_settled and not was_settled) or not self._calls % _MOST_CALLS_TO_SETTLE:
                 self._settle()
             self._losses = self._losses + 1 if tally.is_a_loss else 0
+            self.graphed_ops = tally.graphed_ops
             if tally.graphed_ops:
                 self._history.replayed_in_parts(captured=tally.captured)
             else:
