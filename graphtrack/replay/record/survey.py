@@ -163,5 +163,5 @@ def _writes_elsewhere(real: Use, padded: Use) -> bool:
 
 
 def _writes_state(name: str, site: Site | None) -> Unpaddable:
-    remedy = 'Write through an index that is an argument, and give it a spare slot in "fill".'
+    remedy = 'Write through an index that is an argument, and give it a spare row in "fill".'
     return Unpaddable(f"padded rows would reach a write to its state (`{name}`)", remedy, site=site)
