@@ -1,8 +1,10 @@
 """The parts of TorchDynamo's C++ half that are of use without compiling anything."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from graphtrack.compat.storage import layout_guard
 
 _guards: Any = guards
 EVAL_FRAME = "torch._dynamo.eval_frame"  # it takes a second to import, and until then no stance has been set
+_NAME = re.compile(r"[^\W\d]\w*")
+_REMARK = re.compile(r"(  # |, accessed_by=|, type=).*")
+_OWN_GLOBAL = re.compile(r"^__(?!.*[a-z]__$)|_\d+_c\d+$")
 
 
 def forces_eager() -> bool:
@@ -20,6 +25,21 @@ def forces_eager() -> bool:
         return sys.modules[EVAL_FRAME]._stance.stance == "force_eager"  # type: ignore[no-any-return]
     except (KeyError, AttributeError):  # another thread may be importing it
         return False
+
+
+def guarded_names(code: CodeType) -> set[str]:
+    """If Dynamo wrote `code`: the names in its guards, among which is each one that the traced functions read."""
+    module = sys.modules.get(EVAL_FRAME)
+    if module is None or (original := sys.modules["torch._dynamo.utils"].orig_code_map.get(code)) is None:
+        return set()
+    entries = (entry for entry in module._debug_get_cache_entry_list(original) if entry.code is code)
+    # Only the printed tree is whole: `code_parts` leaves out what lies behind a dict that is iterated over.
+    return {name for entry in entries for name in _NAME.findall(_REMARK.sub("", str(entry.guard_manager)))}
+
+
+def is_own_global(name: object) -> bool:
+    """Whether Dynamo may have put it among a function's globals, for the code that it wrote."""
+    return isinstance(name, str) and _OWN_GLOBAL.search(name) is not None
 
 
 def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

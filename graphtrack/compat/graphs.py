@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -77,6 +78,12 @@ def restore_pool(device: torch.device, state: object, blocks: dict[int, int]) ->
     storages = {at: storage_at(at, nbytes, device) for at, nbytes in blocks.items()}
     _C._cuda_setCheckpointPoolState(device.index, state, [], [storage._cdata for storage in storages.values()])
     return storages
+
+
+def room_for_generators(count: int) -> dict[str, Any]:
+    """The keywords of a `CUDAGraph` that uses so many besides the default one. Where there is a limit, it is 8."""
+    has_limit = count >= 8 and "num_rng_states" in inspect.signature(torch.cuda.CUDAGraph.__new__).parameters
+    return {"num_rng_states": count + 1} if has_limit else {}
 
 
 def register_generators(

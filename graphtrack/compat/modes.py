@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.utils._device
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
 Getter = Callable[[], object]
@@ -20,8 +20,15 @@ saved_tensor_hooks: Callable[[], tuple[Any, Any] | None] = functools.partial(
 )
 
 
+SETS_DEVICE = DeviceContext.__torch_function__.__code__  # it lies between the caller of a torch function and its ops
+
+
+def _function_modes() -> Iterator[object]:
+    return map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+
+
 def is_transformed() -> bool:
-    if _C._len_torch_function_stack() > (torch.utils._device.CURRENT_DEVICE is not None):
+    if _C._len_torch_function_stack() and any(type(mode) is not DeviceContext for mode in _function_modes()):
         return True
     return bool(_C._is_tracing() or forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
 
@@ -32,7 +39,10 @@ def bypasses_dispatch_modes() -> bool:
 
 
 def _default_device() -> object:
-    return torch.utils._device.CURRENT_DEVICE
+    """`with torch.device(...)` only pushes a mode, where `set_default_device` also sets a global."""
+    if not _C._len_torch_function_stack():
+        return None
+    return next((mode.device for mode in [*_function_modes()][::-1] if isinstance(mode, DeviceContext)), None)
 
 
 def _precision(op: str) -> Getter:

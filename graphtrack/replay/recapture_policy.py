@@ -105,6 +105,7 @@ class RecapturePolicy:
             kept = kept | self._rebound.keys() if sum(self._rebound.values()) <= budget_nbytes else kept
             self.changes = collections.Counter({path: self.changes[path] for path in kept})
             self.backoff = None
+        hints.note_varying(snapshot)
         old, digests = self.last_fingerprint, fingerprint.fingerprint_of(snapshot, hints, padding)
         changed = fingerprint.changed_paths(old, digests)
         if changed and self.captures:  # until then, the cause is that the signature is new

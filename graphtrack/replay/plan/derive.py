@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,17 @@ from graphtrack.replay.guards.conditions import Guard
 from graphtrack.replay.guards.fast_check import StorageCheck
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.plan.gradients import attach_history
-from graphtrack.replay.plan.replay_plan import CopyOut, HostOps, Input, LaunchGraph, PaddedInputs, ReplayPlan, Step
+from graphtrack.replay.plan.replay_plan import (
+    CopyOut,
+    HostOps,
+    Input,
+    LaunchGraph,
+    PaddedInputs,
+    QueueUploads,
+    ReplayPlan,
+    Step,
+)
+from graphtrack.replay.plan.uploading import queued_uploads, still_staged
 from graphtrack.replay.record.stand_ins import Buffer, Member, array_over
 from graphtrack.replay.record.trace import Trace, survivors
 from graphtrack.replay.runtime import address_swap
@@ -43,13 +53,17 @@ def derive(trace: Trace) -> ReplayPlan:
     storages = _Storages(trace)
     uses = _slot_uses(trace, storages)
     guards = (*_guards(trace, storages, uses), *_staging_guards(trace, storages))
-    host, addresses, memory = _place_on_host(trace, storages)
+    queued = queued_uploads(trace, storages.buffers, storages.written)
+    host, addresses, memory = _place_on_host(trace, storages, queued or {})
     steps: list[Step] = [host] if host.ops else []
+    if queued:
+        steps.append(QueueUploads(tuple(queued.values())))
+        storages.staged = still_staged(trace, storages.staged, queued)
     if cuda is not None:
-        on_host = (s for s in storages.tensors if s.value.is_cpu and s.value.dim())
+        on_host = (s for s in storages.tensors if s.value.is_cpu and s.value.dim() and queued is None)
         uploaded = tuple(find[s] for s in on_host if s.argument or storages.tensors[s] in storages.keepalive)
         op_count = len(storages.recording.ops) - len(trace.host_ops)
-        steps.append(LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks or None))
+        steps.append(LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks or None, cuda.trailing))
         cuda.uploads.send_constants()
         cuda.graph.keep(*memory, cuda.uploads, cuda.checks)
         memory = (cuda.graph,)
@@ -255,7 +269,9 @@ def _swap(trace: Trace, caches: list[Slot], addresses: list[address_swap.Capture
 # Steps and outputs.
 
 
-def _place_on_host(trace: Trace, storages: _Storages) -> tuple[HostOps, dict[int, int], tuple[object, ...]]:
+def _place_on_host(
+    trace: Trace, storages: _Storages, queued: Container[int]
+) -> tuple[HostOps, dict[int, int], tuple[object, ...]]:
     """Returns the CPU ops that matter, the address of each storage on any device, and the memory that those lie in."""
     recording = storages.recording
     addresses = {record.id: record.address for record in recording.storages}
@@ -274,7 +290,7 @@ def _place_on_host(trace: Trace, storages: _Storages) -> tuple[HostOps, dict[int
     offsets, nbytes = assign_offsets([*lives.values()])
     scratch, steps = trace.pool.scratch(nbytes), {op.step for op in ops}
     addresses |= {number: scratch.data_ptr() + offset for number, offset in zip(lives, offsets, strict=True)}
-    needed = tuple(each for each in trace.host_ops if each.op.step in steps)
+    needed = tuple(each for each in trace.host_ops if each.op.step in steps and each.op.step not in queued)
     return HostOps(needed, addresses, restored), addresses, (trace.pool, trace.host_arena, scratch, *kept.values())
 
 

@@ -14,7 +14,7 @@ from graphtrack.memory.copies import copier
 from graphtrack.observe.source import Expr, Source, commas
 from graphtrack.replay.guards.conditions import MISS, Run, write_guards
 from graphtrack.replay.plan.host_engine import write_host_ops
-from graphtrack.replay.plan.replay_plan import CopyOut, HostOps, LaunchGraph, ReplayPlan, Step
+from graphtrack.replay.plan.replay_plan import CopyOut, HostOps, LaunchGraph, QueueUploads, ReplayPlan, Step
 from graphtrack.replay.record.results import ROWS
 from graphtrack.replay.runtime.checks import answering_failures
 from graphtrack.replay.runtime.locking import wait_for
@@ -84,7 +84,11 @@ def _write_step(source: Source, step: Step) -> None:
     match step:
         case HostOps():
             source.body.append(f"{source.constant(write_host_ops(step))}()")
+        case QueueUploads():
+            source.body += [f"{source.constant(each.queue)}({source.value(given)})" for each, given in step.uploads]
         case LaunchGraph():
+            if step.trailing is not None:
+                source.body.append(f"{source.constant(step.trailing.align)}()")
             source.body.append(f"{source.constant(step.graph)}.replay()")
         case _:
             assert_never(step)

@@ -16,7 +16,9 @@ from graphtrack.replay.record.host_ops import HostOp
 from graphtrack.replay.record.results import NewTensor, Output, Store
 from graphtrack.replay.runtime.address_swap import CapturedAddress
 from graphtrack.replay.runtime.checks import DeviceChecks
+from graphtrack.replay.runtime.generators import Trailing
 from graphtrack.replay.runtime.pool import Need, ReplayPool
+from graphtrack.replay.runtime.transfers import Upload
 from graphtrack.replay.state.snapshot import Subject
 from graphtrack.triton_kernels import Copy
 
@@ -47,16 +49,23 @@ class HostOps(Struct, frozen=True):
     literals: dict[int, torch.UntypedStorage]
 
 
+class QueueUploads(Struct, frozen=True):
+    """A step: CPU tensors go to the device from where the caller has them, with no wait."""
+
+    uploads: tuple[tuple[Upload, Variable], ...]
+
+
 class LaunchGraph(Struct, frozen=True):
     """A step: a CUDA graph."""
 
     graph: torch.cuda.CUDAGraph
     op_count: int
-    uploaded: tuple[Variable, ...]  # the CPU tensors that feed it
+    uploaded: tuple[Variable, ...]  # the CPU tensors that the host reads for it
     checks: DeviceChecks | None
+    trailing: Trailing | None  # the generators of its recomputed random ops
 
 
-Step = HostOps | LaunchGraph
+Step = HostOps | QueueUploads | LaunchGraph
 
 
 class CopyOut(Struct, frozen=True):

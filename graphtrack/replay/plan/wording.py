@@ -5,7 +5,7 @@ from typing import assert_never
 from graphtrack.liveness.text import format_nbytes, plural, printable
 from graphtrack.memory import TensorMeta
 from graphtrack.observe.oplog import dtype_name
-from graphtrack.replay.plan.replay_plan import HostOps, Input, LaunchGraph, ReplayPlan, Step
+from graphtrack.replay.plan.replay_plan import HostOps, Input, LaunchGraph, QueueUploads, ReplayPlan, Step
 
 _MOST = 4  # entries of a list that are spelled out
 _WIDTH = 100  # of those, in characters
@@ -70,6 +70,8 @@ def _step(step: Step) -> str:
     match step:
         case HostOps():
             return f"{plural(len(step.ops), 'op')} on the host"
+        case QueueUploads():
+            return f"{plural(len(step.uploads), 'upload')} with no wait"
         case LaunchGraph():
             return f"a CUDA graph of {plural(step.op_count, 'op')}"
         case _:

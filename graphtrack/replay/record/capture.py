@@ -28,6 +28,7 @@ from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.literals import watching_lists
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.proxies import Proxies, Restart
+from graphtrack.replay.record.redraws import Redraws
 from graphtrack.replay.record.results import Results
 from graphtrack.replay.record.row_sample import Sample, number_of
 from graphtrack.replay.record.same_work import Askers
@@ -88,11 +89,14 @@ class _Capturer:
         self.pool = pool or pool_for(device, self.need, job.owner if warmup.differentiable else None, warmup.groups)
         self.recorder, self.cuda = Recorder(), None
         self.recorder.begin(name, snapshot.inputs())
+        redraws = Redraws(warmup.draws)
+        self.generators = [*warmup.generators, *(redraws.trailing.generators if redraws.trailing else ())]
         if self.pool.cuda is not None:
             self.pool.cuda.streams.follow()
             checks = DeviceChecks(device, warmup.generators) if warmup.has_checks else None
             transfers = Uploads(device, warmup.upload_nbytes), checks
-            self.cuda = CudaCapture(CudaGraph(self.pool.cuda), hints.workspaces, *transfers)
+            graph = CudaGraph(self.pool.cuda, len(self.generators))
+            self.cuda = CudaCapture(graph, hints.workspaces, *transfers, redraws.trailing)
         self.pool.vacate()
         self.stand_ins = StandIns(buffers, self.pool, snapshot, hints, self.recorder, leaves=warmup.differentiable)
         self.resizes = resizing.Resizes(self.recorder, self.stand_ins.name_of)
@@ -101,7 +105,7 @@ class _Capturer:
             hints, snapshot.slots, capturing=True, host=not self.cuda, events=events, on_resize=self.resizes.note
         )
         self.observer = CaptureObserver(
-            self.recorder, profile, self.stand_ins, self.resizes, self.cuda,
+            self.recorder, profile, self.stand_ins, self.resizes, self.cuda, hints=hints, redraws=redraws,
             tensors=snapshot.of_kind(Kind.TENSOR), runs_backward=warmup.runs_backward,
             can_repeat=not isinstance(hints.subject, backward.BackwardSubject),  # that uses up what its forward saved
         )  # fmt: skip
@@ -169,7 +173,7 @@ class _Capturer:
         if self.pool.cuda is None or self.cuda is None or (unseen := self.observer.unseen) is None:
             yield
             return
-        with self.pool.cuda.capture(self.cuda.graph, self.job.warmup.generators, self.cuda.workspaces):
+        with self.pool.cuda.capture(self.cuda.graph, self.generators, self.cuda.workspaces):
             try:
                 unseen.begin()
                 self.observer.profile.on_pointer = unseen.note_pointer

@@ -17,17 +17,21 @@ from graphtrack.observe.recorder import Recorder, storage_of
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.record import effects, rules
 from graphtrack.replay.record.check_cover import CheckCover
+from graphtrack.replay.record.cpu_scalars import CpuScalars
 from graphtrack.replay.record.host_ops import HostRecorder
 from graphtrack.replay.record.observers import Watcher, cuda_device
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.raising import check_under_way
+from graphtrack.replay.record.redraws import Redraws
 from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.record.unseen_kernels import UnseenKernels
 from graphtrack.replay.runtime.checks import DeviceChecks
 from graphtrack.replay.runtime.cuda import CudaGraph
+from graphtrack.replay.runtime.generators import Trailing
 from graphtrack.replay.runtime.resizing import Resizes
 from graphtrack.replay.runtime.transfers import Uploads
 from graphtrack.replay.runtime.workspaces import call_on, may_multiply
+from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Slot
 
 _NORMALS = ("aten.normal.Tensor_Tensor", "aten.normal.float_Tensor")
@@ -42,6 +46,7 @@ class CudaCapture(NamedTuple):
     workspaces: int  # how many private streams have one
     uploads: Uploads
     checks: DeviceChecks | None
+    trailing: Trailing | None
 
 
 class CaptureObserver(Watcher):
@@ -49,12 +54,14 @@ class CaptureObserver(Watcher):
 
     def __init__(
         self, recorder: Recorder, profile: Profile, stand_ins: StandIns, resizes: Resizes, cuda: CudaCapture | None,
-        *, tensors: list[Slot], runs_backward: bool, can_repeat: bool,
+        *, hints: Hints, redraws: Redraws, tensors: list[Slot], runs_backward: bool, can_repeat: bool,
     ) -> None:  # fmt: skip
         super().__init__(recorder, profile)
         self.host = HostRecorder(recorder, resizes.borrowed)
         self.baked: set[int] = set()  # outside CPU storages whose values the graph depends on
-        self.draws = False
+        self.draws, self.redraws = False, redraws
+        seen = {slot: stand_ins.seen(slot) for slot in tensors}
+        self._scalars = CpuScalars(hints, seen, is_backward=not can_repeat)
         self.opaque = False  # an op ran whose kernel may read tensors that it was not given
         self.cover = CheckCover(cuda.checks if cuda else None, can_repeat=can_repeat)
         self.side_streams: set[torch.cuda.Stream] = set()
@@ -139,7 +146,7 @@ class CaptureObserver(Watcher):
         if call.kind == "launch" or call.is_collective:
             raise Obstacle(f"`{call.name}` cannot be recorded on the CPU", MOVE_OUT)
         effects.check_fallback(call.name)
-        return self.host.perform(call, self)
+        return self.host.perform(call, self, self.redraws.follow(call, CPU))
 
     def _is_state(self, written: Tensor, call: Call) -> bool:
         record = self.recorder.record_of(written) or self._first_sight(written, call.name, self.site(), written=True)
@@ -217,25 +224,32 @@ class CaptureObserver(Watcher):
 
     def _run_cuda(self, call: Call, tensors: list[Tensor], state: list[Tensor], cuda: CudaCapture) -> Any:
         rules.check_cuda(call, device := self.device)
-        op = call.function
+        op, redraw = call.function, self.redraws.follow(call, device)
         if on_side_stream := self._is_on_side_stream():
             if not stream_is_capturing():
                 cause = f"`{call.name}` runs on a stream that is not part of the capture"
                 raise Obstacle(cause, "Have that stream wait for the current one first, and the current one for it.")
             self.side_streams.add(torch.cuda.current_stream())
         rules.check_copy_to_host(call)
+        on_device = None
         if on_host := [tensor for tensor in tensors if tensor.is_cpu]:
             name = rules.base_name(call)
             if name in _TRANSFERS and not (name in rules.INDEXING and rules.has_mask(call)):
+                cuda.uploads.waits |= not (call.kwargs.get("non_blocking") or (name == "copy_" and any(call.args[2:])))
                 self._upload_arguments(call, cuda.uploads)
             elif any(tensor.is_pinned() for tensor in on_host if tensor.dim()):
                 raise Obstacle(f"`{call.name}` reads pinned host memory", "Pass that tensor in on the device.")
+            elif on_device := self._scalars.on_device(call, tensors, self.host.sources(on_host)):
+                self._upload_arguments(call, cuda.uploads)
             else:
                 self.bake(on_host)
         lane = self.workspaces.lane(device, cuda.workspaces) if self.workspaces.note(call, device) else None
         self.look_inside(call)
         if call.name in _NORMALS:
             call.function = _normal
+        call.function = on_device or call.function
+        if redraw is not None:
+            call.function = functools.partial(redraw, call.function)
         if lane is not None:
             call.function = functools.partial(call_on, lane, call.function)
         call.function = self.cover.protected(call, op, state, on_side_stream=on_side_stream)
@@ -250,12 +264,12 @@ class CaptureObserver(Watcher):
             layout = value.data_ptr(), value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
             if not is_constant and (key := (layout, len(self.host.ops) - len(self._uploaded))) in self._uploaded:
                 return self._uploaded[key]
-            target, upload = uploads.add(value, is_constant=is_constant)
+            upload = uploads.add(value, is_constant=is_constant)
             if not is_constant:
-                self._uploaded[key] = target
+                self._uploaded[key] = upload.target
                 self.perform(Call("aten", "graphtrack.upload", lambda: None, (), {}, [value], []), self.site())
                 self.host.add(self.last_op, upload, [value])
-            return target
+            return upload.target
 
         call.args = tuple([*map(moved, arg)] if isinstance(arg, list | tuple) else moved(arg) for arg in call.args)
         call.kwargs.pop("pin_memory", None)

@@ -8,7 +8,7 @@ from graphtrack.compat import autograd
 from graphtrack.memory import deferred
 from graphtrack.observe.recorder import Recorder
 from graphtrack.replay.guards.fingerprint import content_of
-from graphtrack.replay.obstacle import Obstacle
+from graphtrack.replay.obstacle import MOVE_OUT, Obstacle
 from graphtrack.replay.record import unseen_kernels
 from graphtrack.replay.record.capture_observer import CaptureObserver
 from graphtrack.replay.record.journal import Assignment
@@ -17,14 +17,18 @@ from graphtrack.replay.record.stand_ins import StandIns
 from graphtrack.replay.record.trace import Job
 from graphtrack.replay.state.slots import Kind, Slot
 
+_SAVING = "get_rng_state get_state"
 _HOOKING = "register_prehook retain_grad register_hook"
 
 
 def check_call(job: Job, observer: CaptureObserver, stand_ins: StandIns, askers: Askers, *, stores: bool) -> None:
     seen = observer.profile.seen
     if "rewinds" in seen and observer.draws:
-        remedy = "Do not checkpoint a part that has dropout, or checkpoint around the wrapper."
-        raise Obstacle("it saves or restores a random generator's state", remedy, names="get_rng_state get_state")
+        raise Obstacle("it saves or restores a random generator's state", MOVE_OUT, names=_SAVING)
+    can_redraw = observer.redraws.is_complete and not (job.warmup.differentiable or observer.rnn_dropout)
+    if not can_redraw and (observer.redraws.has_repeats or ("checkpoints" in seen and observer.draws)):
+        remedy = "Capture the whole step, backward included, or checkpoint around the wrapper."
+        raise Obstacle("it checkpoints random ops, which a replay could not repeat", remedy, names=_SAVING)
     if made := [new for key, new in observer.drawn_from.items() if key not in job.warmup.drawn_from]:
         raise made[0][1]
     if "hooks" in seen and job.warmup.differentiable:

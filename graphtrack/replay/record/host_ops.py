@@ -56,7 +56,8 @@ class HostRecorder:
                 return None
         return found
 
-    def perform(self, call: Call, observer: Observer) -> Any:
+    def perform(self, call: Call, observer: Observer, around: Callable[..., Any] | None = None) -> Any:
+        """A replay gives the op and its arguments to `around`, if there is one."""
         function, is_random = call.function, schemas.is_random(call.function)
         if is_random:  # the dispatcher hands over a new Python object each time; undoing leaves the earliest state
             generator = call.kwargs.get("generator") or torch.default_generator
@@ -72,6 +73,7 @@ class HostRecorder:
         written = [tensor.untyped_storage() for tensor in (*call.writes, *outputs) if tensor is not None]
         self._sources.update({serial(storage): sources if self._is_born(storage) else None for storage in written})
         frozen = _frozen(call.args), {name: _frozen(value) for name, value in call.kwargs.items()}, _frozen(outputs)
+        function = function if around is None else functools.partial(around, function)
         self.ops.append(HostOp(observer.last_op, function, *frozen, has_effects=not (is_pure and written)))
         return result
 

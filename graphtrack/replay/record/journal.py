@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphtrack.compat import autograd
+from graphtrack.compat import autograd, dynamo
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state.hints import contents
@@ -83,6 +83,8 @@ def _is_unchanged(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
 
 def _could_store(slot: Slot, key: Any, names: Names, is_likely: bool) -> bool:
     """Whether the call's code could have changed this entry. If not, another thread did."""
+    if names.traced and slot.step == "root" and key not in names.stored and dynamo.is_own_global(key):
+        return False  # the compiled code stays whatever becomes of the capture, and needs this
     if slot.keys is None:
         return True
     holds_attributes = slot.key == "__dict__" or slot.step in ("root", "namespace")

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphtrack.compat import cudnn, distributed, out_arguments, schemas
 from graphtrack.compat.dispatcher import call_kernel
 from graphtrack.liveness.records import Op
+from graphtrack.memory.devices import CPU
 from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
@@ -19,6 +20,7 @@ from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles, Stack
 from graphtrack.replay.record import rules
 from graphtrack.replay.record.profiling import Profile
 from graphtrack.replay.record.raising import check_under_way
+from graphtrack.replay.record.redraws import DrawLog
 from graphtrack.replay.record.row_sample import Listing, arguments_of
 from graphtrack.replay.runtime.arena import aligned
 from graphtrack.replay.runtime.workspaces import Workspaces, may_multiply
@@ -108,6 +110,7 @@ class WarmupObserver(Watcher):
         self.device = torch.device("cpu")
         self.devices: set[torch.device] = set()
         self.generators: list[torch.Generator] = []
+        self.draw_log = DrawLog()
         self.upload_nbytes = 0
         self.reads_on_host = False
         self.certain: set[Stack] = set()  # of the obstacles that no capture could get past
@@ -153,6 +156,7 @@ class WarmupObserver(Watcher):
             self.look_inside(call)
             if (device is None and call.function is not op) or call.name in _WHOLE_LAYERS:
                 call.function = functools.partial(self._run_whole, call.function)
+            return self.draw_log.run(call, device or CPU, super().run)
         return super().run(call)
 
     def _run_whole(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from graphtrack import memory, triton_kernels
-from graphtrack.compat import profile_hook
+from graphtrack.compat import dynamo, profile_hook
 from graphtrack.compat.dispatcher import never_compiled
 from graphtrack.observe import recorder
 from graphtrack.observe.sites import PACKAGE, is_library
@@ -70,7 +70,9 @@ class Profile:
         self.doubts: list[Obstacle] = []  # those of them that a capture would not stop at in time
         self.grad_inputs: set[int] | None = set()  # the ids of those of `autograd.grad`, or None if they may be any
         self.first_calls: dict[CodeType, Stack] = {}
-        self.seen: set[str] = set()  # landmarks, and "extension", "pointers", "numpy", "rewinds", "hooks"
+        self.seen: set[str] = (
+            set()
+        )  # landmarks, and "extension", "pointers", "numpy", "rewinds", "checkpoints", "hooks"
         self.obstacle: Obstacle | None = None
         self._events, self._on_resize = events, on_resize
         self.on_pointer: Callable[[torch.Tensor], None] = lambda tensor: None
@@ -83,6 +85,7 @@ class Profile:
         self._beneath: FrameType | None = None
         self._slots, self._cleanup = slots, contextlib.ExitStack()
         self._late: list[Obstacle] = []  # they count if the call returns
+        self._saved_random_at: tuple[int, int] | None = None  # a frame and its offset
         self._thread = threading.get_ident()
 
     def __enter__(self) -> "Profile":
@@ -161,6 +164,8 @@ class Profile:
                 self.first_calls[code] = stack[:-1]
             if (mentions := self.names.add(code, frame.f_globals)).needs_frame:
                 self._reflective[id(code)] = mentions
+            if self.names.traced:
+                self.names.add_traced(dynamo.guarded_names(code), frame.f_globals)
         if not is_library(file):
             self._effects.check_mentions(frame)
         elif role in (None, "bookkeeping") and (not file.startswith("<") or file.startswith("<frozen")):
@@ -173,6 +178,8 @@ class Profile:
         return code, role
 
     def _enter(self, frame: FrameType, role: str) -> None:
+        if role == "effect" and self.names.traced and self._is_dynamos_own(frame):
+            role = "bookkeeping"
         self.seen.add(role)
         if role in ("bookkeeping", "compiles", "launches", "prints", "marked", "logs", "reads"):
             self._beneath = frame
@@ -202,6 +209,15 @@ class Profile:
         elif role == "compiles" and frame.f_code.co_name in ("_compile", "compile_fx_inner", "_bench"):
             self._refuse("a callee compiles again during the capture", "Make its guards hold.", retry=True)
 
+    def _is_dynamos_own(self, frame: FrameType) -> bool:
+        """From C, Dynamo saves the state of `random` before it compiles a frame, and puts that back afterwards."""
+        if (caller := frame.f_back) is None or frame.f_code.co_name in caller.f_code.co_names:
+            return False
+        if frame.f_code is random.Random.getstate.__code__:
+            self._saved_random_at = id(caller), caller.f_lasti
+            return True
+        return frame.f_code is random.Random.setstate.__code__ and self._saved_random_at == (id(caller), caller.f_lasti)
+
     def _judge(self, frame: FrameType, callee: Any) -> None:
         owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
         kind = type(owner)
@@ -215,9 +231,9 @@ class Profile:
             if name in ("manual_seed", "seed"):
                 self._refuse("it seeds a random generator", "Seed it before the call.")
             elif name in ("get_state", "set_state", "set_offset"):
-                if name == "set_state" and "rewinds" not in self.seen:  # so not to a state that the call has saved
+                if name == "set_state" and self.seen.isdisjoint(("rewinds", "checkpoints")):  # it has saved none
                     self._refuse("it sets a random generator's state", "Set it before the call.")
-                self.seen.add("rewinds")
+                self.seen.add("checkpoints" if rules.in_checkpoint(frame) else "rewinds")
             elif name in ("initial_seed", "get_offset") and effects.own_caller(frame):
                 self._effects.refuse_call(f"Generator.{name}")
         elif name in _WAITS or (name in ("synchronize", "query") and issubclass(kind, torch.Stream | torch.Event)):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from graphtrack.compat import dispatcher, distributed, schemas
+from graphtrack.compat import dispatcher, distributed, modes, schemas
 from graphtrack.observe import frames
 from graphtrack.observe.observer import Call
 from graphtrack.observe.sites import is_library, site_of
@@ -106,6 +106,15 @@ def in_optimizer(frame: FrameType | None) -> bool:
     return False
 
 
+def in_checkpoint(frame: FrameType | None) -> bool:
+    """Whether it is activation checkpointing's own code, and not that of the function which that calls."""
+    while frame is not None and is_library(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False
+
+
 def host_read() -> Obstacle:
     in_libraries = itertools.takewhile(
         lambda frame: is_library(frame.f_code.co_filename), frames.stack(sys._getframe())
@@ -145,7 +154,10 @@ def dispatching_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
-    return None if frame is None else frame.f_back
+    frame = frame and frame.f_back
+    while frame is not None and frame.f_code is modes.SETS_DEVICE:
+        frame = frame.f_back
+    return frame
 
 
 def is_inside_op() -> bool:

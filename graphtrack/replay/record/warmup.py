@@ -19,6 +19,7 @@ from graphtrack.replay import interrupts
 from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.record.observers import WarmupObserver
 from graphtrack.replay.record.profiling import Profile
+from graphtrack.replay.record.redraws import Draw
 from graphtrack.replay.record.row_sample import Listing
 from graphtrack.replay.record.same_work import Work, work_of
 from graphtrack.replay.record.survey import Survey
@@ -38,6 +39,7 @@ class Warmup:
     device: torch.device
     generators: list[torch.Generator]
     drawn_from: dict[int, Any]  # generators on any device, kept alive so that no new one has the same address
+    draws: list[Draw] | None  # if it checkpoints, and they are understood
     upload_nbytes: int
     seed_nbytes: int
     has_checks: bool
@@ -120,6 +122,7 @@ def warm_up(
         device=device,
         generators=observer.generators,
         drawn_from=observer.drawn_from,
+        draws=observer.draw_log.draws() if "checkpoints" in profile.seen else None,
         upload_nbytes=observer.upload_nbytes,
         seed_nbytes=sizing.pool_nbytes(recorder.recording, str(device)) if device.type == "cuda" else 0,
         has_checks=observer.reads_on_host,

@@ -185,8 +185,8 @@ class CudaPool:
 class CudaGraph:
     """A graph, and the memory that has to outlive its last replay."""
 
-    def __init__(self, pool: CudaPool) -> None:
-        self.graph = GuardedGraph()
+    def __init__(self, pool: CudaPool, generators: int = 0) -> None:
+        self.graph = GuardedGraph(**graphs.room_for_generators(generators))
         self.streams = pool.streams
         self.groups: set[str] = set()  # the process groups of its collectives, and of its backward's
         self._kept: list[object] = [pool]

@@ -31,6 +31,8 @@ class Hints:
     read: set[str] = field(default_factory=set)
     renewed: set[str] = field(default_factory=set)  # paths of tensors that the call has made, or that were replaced
     valued: set[str] = field(default_factory=set)  # paths of arrays and CPU tensors whose values get baked in
+    scalars: dict[str, bytes] = field(default_factory=dict)  # the values of those that could be uploaded instead
+    varying: set[str] = field(default_factory=set)  # the paths of those that have changed since
     differentiable: bool = False  # it leaves tensors with a history in places other than its result
     exact_strides: bool = False
     backward_groups: set[str] = field(default_factory=set)  # the process groups that its backwards have used
@@ -38,6 +40,15 @@ class Hints:
 
     def snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
         return take_snapshot(self.subject, args, kwargs, self.names, loose=self.loose)
+
+    def note_varying(self, snapshot: Snapshot) -> None:
+        for slot in snapshot.of_kind(Kind.TENSOR) if self.scalars else ():
+            path, value = slot.path, slot.value
+            can_read = path in self.scalars and value.is_cpu and value.nbytes <= MAX_VALUE_NBYTES
+            if can_read and not is_released(value) and contents(value) != self.scalars[path]:
+                del self.scalars[path]
+                self.varying.add(path)
+                self.valued.discard(path)
 
     def is_planned(self, slot: Slot) -> bool:
         """Whether the tensor or array in `slot` is to be copied to a static buffer, rather than used where it is."""

@@ -43,6 +43,7 @@ class Names:
     lazy: LazyUses = field(default_factory=LazyUses)
     asks_types: bool = False  # see `Mentions`
     traced: bool = False  # a callee went through torch.compile, so code had its effect without running
+    traced_names: set[str] = field(default_factory=set)  # those in Dynamo's guards
     runs_backward: bool = False  # so `.grad` and tensor hooks are used, though no code names them
     takes_gradients: bool = False  # with `autograd.grad`, which runs the hooks of its inputs
 
@@ -83,6 +84,22 @@ class Names:
             if isinstance(cls := namespace.get(code.co_qualname.partition(".")[0]), type):
                 self.classes[id(cls)] = cls
         return mentions
+
+    def add_traced(self, names: set[str], namespace: dict[str, Any]) -> None:
+        """`names` are those in the guards of a frame that Dynamo has compiled."""
+        self.traced_names |= names
+        self.loaded |= names
+        self.mentioned |= names
+        self.keys |= dict.fromkeys(names)
+        if names and not libraries.is_library_namespace(namespace):
+            self._globals_read(namespace).update(names & namespace.keys())
+
+    def add_if_traced(self, function: FunctionType) -> None:
+        """Of an installed function that Dynamo may have traced. All of its names would lead too far."""
+        code = function.__code__
+        self.keys |= dict.fromkeys(code.co_freevars)
+        if read := self.traced_names.intersection(code.co_names):
+            self._globals_read(function.__globals__).update(read & function.__globals__.keys())
 
     def _globals_read(self, namespace: dict[str, Any]) -> set[str]:
         return self.globals.setdefault(id(namespace), (namespace, set()))[1]

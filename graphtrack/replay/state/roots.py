@@ -17,7 +17,7 @@ import torch
 from graphtrack.compat import nn_modules
 from graphtrack.observe import children
 from graphtrack.observe.children import attribute
-from graphtrack.observe.sites import is_library
+from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state import hidden, kinds, libraries, memoized
 from graphtrack.replay.state.slots import Kind, Slot, is_value
 
@@ -121,7 +121,10 @@ def _has_tags(walk: "SlotWalk", function: types.FunctionType) -> bool:
 
 
 def has_run(walk: "SlotWalk", function: types.FunctionType) -> bool:
-    if walk.names.traced and not is_library(function.__code__.co_filename):
+    if walk.names.traced and not is_library(file := function.__code__.co_filename):
+        if walk.names.traced_names and is_installed(file):
+            walk.names.add_if_traced(function)
+            return True
         _assume_traced(walk, function.__code__, function.__globals__)
     return id(function.__code__) in walk.names.codes or id(function.__code__) in walk.inlined
 

@@ -1,0 +1,76 @@
+"""Activation checkpointing inside a captured call, where the recomputation has to draw the forward's random numbers."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+STEPS = range(5)
+
+
+def blocks(device, count):
+    make = lambda: nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 8))  # noqa: E731
+    return nn.ModuleList(make() for _ in range(count)).to(device)
+
+
+@pytest.mark.parametrize(("count", "reentrant"), [(2, True), (10, False)])
+def test_a_whole_step_with_dropout_has_eagers_gradients_and_random_numbers(bench, count, reentrant):
+    def program(wrap):
+        layers = blocks(bench.device, count)
+        optimizer = torch.optim.SGD(layers.parameters(), lr=0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            x = nn.functional.dropout(layers[0](x), 0.1)
+            for layer in layers:
+                x = x + checkpoint(layer, x, use_reentrant=reentrant)
+            (loss := (x * torch.rand_like(x)).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        step, seen = wrap(step), []
+        for i in STEPS:
+            if i == 3:
+                torch.manual_seed(7)
+            seen.append((step(bench.rows(i)), torch.rand(2, device=bench.device)))
+        return seen, layers.state_dict()
+
+    assert bench.same(program, strict=True, tolerance=1e-5).stats.replays >= 3
+
+
+def test_nested_checkpoints_repeat_the_same_numbers(bench):
+    def program(wrap):
+        first, second = layers = blocks(bench.device, 2)
+
+        def step(x):
+            inner = lambda x: second(checkpoint(first, x, use_reentrant=False))  # noqa: E731
+            checkpoint(inner, x, use_reentrant=False).square().sum().backward()
+
+        step = wrap(step)
+        [step(bench.rows(i)) for i in STEPS]
+        return [p.grad for p in layers.parameters()]
+
+    bench.same(program, strict=True, tolerance=1e-5)
+
+
+def test_a_forward_that_checkpoints_dropout_for_a_later_backward_says_so(bench):
+    def program(wrap):
+        (layer,) = blocks(bench.device, 1)
+        forward = wrap(lambda x: checkpoint(layer, x, use_reentrant=False))
+        [forward(bench.rows(i)).sum().backward() for i in STEPS]
+        return [p.grad for p in layer.parameters()]
+
+    bench.same_eagerly(program, "checkpoints random ops")
+
+
+def test_the_programs_own_rewinding_is_not_replayed(bench):
+    def step(x):
+        with torch.random.fork_rng():
+            first = torch.rand_like(x)
+        return first + torch.rand_like(x)
+
+    def program(wrap):
+        function = wrap(step)
+        return [function(bench.vector(i)) for i in STEPS]
+
+    bench.same_eagerly(program, "generator's state")
