@@ -1,23 +1,91 @@
 """Compiling one of Dynamo's graphs with Inductor, and reading what Dynamo knows of it."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses import FakeTensor
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+def is_option(name: object) -> bool:
+    from torch._inductor import config
+
+    return isinstance(name, str) and name.replace("-", "_") in config._config  # type: ignore[attr-defined]
+
+
+def settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's, less those of its own CUDA graphs. Raises `RuntimeError` for a mode or a value that it refuses."""
+    if mode in (None, "default", "reduce-overhead") and not options:
+        return {}
+    from torch._inductor import list_mode_options
+
+    given = {**list_mode_options(mode or "default"), **options}
+    others = {name: value for name, value in given.items() if not name.startswith("triton.cudagraph")}
+    return torch._TorchCompileInductorWrapper(None, others, None).config
+
+
+def joint_pass(apply: Callable[[torch.fx.Graph], None]) -> dict[str, Any]:
+    """The setting that runs it on forward and backward together. The caches know it by its file's contents."""
+    from torch._inductor import config
+
+    return {} if config.joint_custom_pre_pass else {"joint_custom_pre_pass": _GraphPass(apply)}
+
+
+class _GraphPass(CustomGraphPass):
+    def __init__(self, apply: Callable[[torch.fx.Graph], None]) -> None:
+        self._apply = apply
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        self._apply(graph)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((inspect.getfile(self._apply),))
+
+
+def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Any], given: Mapping[str, Any]) -> Callable[..., Any]:
     """Forward and backward, with none of Inductor's own CUDA graphs."""
     from torch._inductor.compile_fx import compile_fx
 
     # Constant folding turns `zeros_like(x).add_(x)` into `x` itself, which a later write then changes.
-    patches = {"triton.cudagraphs": False, "joint_graph_constant_folding": False}
+    patches = {**given, "triton.cudagraphs": False, "joint_graph_constant_folding": False}
     return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
 def _placeholders(graph: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [node for node in graph.graph.nodes if node.op == "placeholder"]
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def input_examples(graph: torch.fx.GraphModule) -> list[Any]:
+    return [*map(example_of, _placeholders(graph))]
+
+
+def symbols_of(size: object) -> set[object]:
+    """None for a size that is static."""
+    return set(size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else set()
+
+
+def size_check(graph: torch.fx.GraphModule) -> Callable[[Sequence[Any]], bool]:
+    """Once it is compiled: whether inputs have sizes that its kernels are right for."""
+    sizes = {at: size for at, size in enumerate(input_examples(graph)) if symbols_of(size)}
+    if not sizes:
+        return lambda inputs: True
+    shapes = next(iter(sizes.values())).node.shape_env
+    text = shapes.produce_guards_expression([*sizes.values()], guards=shapes.get_pruned_guards([*sizes.values()]))
+    places = [*sizes]
+    return lambda inputs: not text or shapes.evaluate_guards_expression(text, [inputs[at] for at in places])
+
+
+def makes_sizes_dynamic() -> bool:
+    """Whether Dynamo will, once it has seen a second one. Not with `dynamic=False`."""
+    from torch._dynamo import config
+
+    return bool(config.automatic_dynamic_shapes or not config.assume_static_by_default)
 
 
 def input_names(graph: torch.fx.GraphModule) -> list[str]:
@@ -32,7 +100,7 @@ def input_names(graph: torch.fx.GraphModule) -> list[str]:
 
 def written_inputs(graph: torch.fx.GraphModule) -> list[int]:
     """The positions of the inputs that tracing saw written."""
-    examples = [node.meta.get("example_value") for node in _placeholders(graph)]
+    examples = input_examples(graph)
     return [
         at
         for at, example in enumerate(examples)

@@ -36,6 +36,7 @@ class Buckets(GainsFields):
     dim: int = 0
     fill: Mapping[str, complex] | None = None  # by path; None pads every tensor argument with zeros
     keep: frozenset[int] = frozenset()  # the positions, among the result's tensors, of those that are never cut
+    only: frozenset[str] | None = None  # under the backend, the inputs that are a batch
 
     @staticmethod
     def parse(given: Any) -> "Buckets":
@@ -79,6 +80,8 @@ class Buckets(GainsFields):
 
     def _candidates(self, named: Sequence[tuple[int | str, str, Any]]) -> Iterator[tuple[Route, str, Any]]:
         for key, name, value in named:
+            if self.only is not None and name not in self.only:
+                continue
             if self.fill is None:
                 yield (key, ()), name, value
             for path in self.fill or ():

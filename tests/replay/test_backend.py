@@ -100,11 +100,84 @@ def test_options_reach_the_wrapper_and_inductors_work_is_in_the_dump(bench, tmp_
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"triton.cudagraphs": True}, "warmup, .*, compiler"), ({"compiler": "xla"}, "'xla'")]
+    ("settings", "message"),
+    [
+        ({"options": {"warm_up": 1}}, "warmup, .*, compiler, and Inductor's"),
+        ({"options": {"compiler": "xla"}}, "'xla'"),
+        ({"options": {"epilogue_fusion": "yes"}}, "epilogue_fusion"),
+        ({"options": {"compiler": "aten", "epilogue_fusion": True}}, "no use for"),
+        ({"mode": "fastest"}, "fastest.*max-autotune"),
+    ],
 )
-def test_an_unknown_option_is_refused_with_the_valid_ones(options, message):
+def test_an_unknown_option_is_refused_with_the_valid_ones(settings, message):
     with pytest.raises(Exception, match=f"GraphtrackError: .*{message}"):
-        backend(lambda x: x + 1, options=options)(torch.ones(2))
+        backend(lambda x: x + 1, **settings)(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"mode": "max-autotune"}, "max_autotune"),
+        ({"options": {"triton.cudagraphs": True, "debug_fusion": True}}, "debug_fusion"),
+    ],
+)
+def test_inductors_modes_and_options_reach_it_without_its_own_graphs(bench, monkeypatch, settings, name):
+    given = {}
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, _, config_patches: given.update(config_patches) or graph
+    )
+    program = lambda wrap: [*map(wrap(lambda x: x.sin() + 1), [bench.rows(i) for i in CALLS])]  # noqa: E731
+    bench.same(program, wrap=functools.partial(backend, **settings))
+    assert (given[name], given["triton.cudagraphs"]) == (True, False)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_a_changing_scalar_costs_no_capture_forward_or_backward(bench, kind):
+    def program(wrap):
+        net, seen = nn.Linear(8, 2).to(bench.device), []
+        function = wrap(lambda x, heat, shift: net(x) / heat + shift * x[:, :2])
+        for i in range(12):
+            seen.append(function(bench.rows(i), kind(0.5 + i / 10), kind(i / 4 + 2)))
+            seen[-1].square().sum().backward()
+        return seen, net.weight.grad
+
+    bench.same(program, wrap=backend, tolerance=1e-4, graphed=False)
+    stats = graphtrack.compiled()[-1].stats
+    assert (stats.captures, stats.eager_calls) == (1, 1)
+    assert stats.replays >= 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"buckets": [8]}, {"buckets": {"sizes": [8], "fill": {"x": 1}}, "compiler": "inductor"}]
+)
+def test_buckets_pad_the_batch_and_not_the_weights(bench, options):
+    if "compiler" in options and bench.device.type == "cpu":
+        pytest.skip("the same code, and seconds of C++")
+
+    def program(wrap):
+        net = nn.Linear(6, 2).to(bench.device).requires_grad_(False)
+        function = wrap(lambda x, bias: (net(x) + bias).view(x.shape[0], 1, -1))
+        return [function(bench.rows(i, n, 6), bench.vector(i, 2)) for i, n in enumerate([3, 5, 7, 4, 8, 2] * 3)]
+
+    bench.same(program, wrap=functools.partial(backend, options=options), tolerance=1e-5, graphed=False)
+    stats = graphtrack.compiled()[-1].stats
+    assert stats.captures == 1
+    assert stats.replays >= 10
+
+
+@pytest.mark.parametrize(
+    ("function", "settings", "match"),
+    [
+        (lambda x: x - x.mean(0), {}, "average"),
+        (lambda x: x / x.shape[0], {}, "count padded rows"),
+        (lambda x: x + 1, {"dynamic": False}, "dynamic=False"),
+    ],
+)
+def test_the_backend_says_why_it_does_not_pad(bench, function, settings, match):
+    settings = settings | {"options": {"buckets": [8]} | ({"compiler": "aten"} if settings else {})}
+    program = lambda wrap: [*map(wrap(function), [bench.rows(0, n, 6) for n in [3, 5] * 4])]  # noqa: E731
+    with pytest.warns(graphtrack.GraphtrackWarning, match=f"not padded.*{match}"):
+        bench.same(program, wrap=functools.partial(backend, **{"dynamic": True} | settings))
 
 
 def test_reset_frees_the_wrappers_every_time(bench):
@@ -163,6 +236,32 @@ def test_capture_around_torch_compile_keeps_it_compiled_and_guards_its_state(ben
     names = {op.name for op in wrappers[0].liveness().recording.ops}
     assert any(name.startswith(("triton.", "inductor.")) for name in names)
     assert "aten._softmax.default" not in names
+
+
+def test_a_callee_that_compiles_in_a_capture_that_fails_still_runs(bench):
+    compiled = torch.compile(lambda x: x.sin() + 1, backend="eager")
+    function = graphtrack.capture(lambda x: (y := compiled(x)) * y[0].item(), split=False)
+    function(bench.vector())
+    torch.compiler.reset()
+    with pytest.warns(graphtrack.GraphtrackWarning, match="on the host"):
+        results = [function(bench.vector(i)) for i in CALLS]
+    torch.testing.assert_close(results, [(y := bench.vector(i).sin() + 1) * y[0] for i in CALLS])
+
+
+def test_a_compiled_tensordict_module_is_graphed(bench):
+    tensordict = pytest.importorskip("tensordict")
+
+    def program(wrap):
+        net = bench.net().requires_grad_(False)
+        module = tensordict.nn.TensorDictModule(net, in_keys=["x"], out_keys=["y"])
+        function, seen = wrap(torch.compile(module, backend="eager")), []
+        for i in range(10):
+            if i == 5:
+                net[2].bias = nn.Parameter(net[2].bias + 1, requires_grad=False)
+            seen.append(function(tensordict.TensorDict(x=bench.rows(i)))["y"])
+        return seen
+
+    assert bench.same(program).stats.replays >= 6
 
 
 def test_torch_compile_around_a_wrapper_traces_through_it(bench):
