@@ -417,19 +417,28 @@ def written_argument(bench, wrap, fix):
 
 
 @case("saves or restores a random generator's state")
+def forked_generator(bench, wrap, fix):
+    @wrap
+    def step(x):
+        with contextlib.nullcontext() if fix else torch.random.fork_rng():
+            return F.dropout(x)
+
+    def call(x):
+        with torch.random.fork_rng() if fix else contextlib.nullcontext():
+            return step(x)
+
+    return [*map(call, vectors(bench))]
+
+
+@case("checkpoints random ops")
 def checkpointed_dropout(bench, wrap, fix):
     leaf = bench.vector().requires_grad_()
 
-    def block(x):
-        return F.dropout(x * leaf).square()
+    def forward(x):
+        return checkpoint(lambda x: F.dropout(x * leaf).square(), x, use_reentrant=False).sum()  # cause
 
-    def whole(x):
-        checkpoint(block, x, use_reentrant=False).sum().backward()  # cause
-
-    if not fix:
-        return [*map(wrap(whole), vectors(bench))], leaf.grad
-    part = wrap(block)
-    return [checkpoint(part, x, use_reentrant=False).sum().backward() for x in vectors(bench)], leaf.grad
+    step = wrap((lambda x: forward(x).backward()) if fix else forward)
+    return [step(x) if fix else step(x).backward() for x in vectors(bench)], leaf.grad
 
 
 @case("need a gradient")

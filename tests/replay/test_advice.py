@@ -17,9 +17,10 @@ from .advice_cases import CASES, pasted
 PAGE = Path(__file__).parents[2] / "docs" / "warnings.md"
 # Their advice is about the machine or the process, and no program can follow it.
 OF_THE_SETUP = ("runs on gloo", "cudaMallocAsync", "the Triton copy kernel")
-# tests/gpu/test_cudnn.py and test_threads.py have the first two. The next two give no advice, and no known program gets
-# the last.
+# test_backend.py, tests/gpu/test_cudnn.py and test_threads.py have the first three. The next two give no advice, and no
+# known program gets the last.
 OTHERS = (
+    "`dynamic=False`",
     "was seeded",
     "another thread has been",
     "ran on padded arguments",

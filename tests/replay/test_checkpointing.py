@@ -51,26 +51,3 @@ def test_nested_checkpoints_repeat_the_same_numbers(bench):
         return [p.grad for p in layers.parameters()]
 
     bench.same(program, strict=True, tolerance=1e-5)
-
-
-def test_a_forward_that_checkpoints_dropout_for_a_later_backward_says_so(bench):
-    def program(wrap):
-        (layer,) = blocks(bench.device, 1)
-        forward = wrap(lambda x: checkpoint(layer, x, use_reentrant=False))
-        [forward(bench.rows(i)).sum().backward() for i in STEPS]
-        return [p.grad for p in layer.parameters()]
-
-    bench.same_eagerly(program, "checkpoints random ops")
-
-
-def test_the_programs_own_rewinding_is_not_replayed(bench):
-    def step(x):
-        with torch.random.fork_rng():
-            first = torch.rand_like(x)
-        return first + torch.rand_like(x)
-
-    def program(wrap):
-        function = wrap(step)
-        return [function(bench.vector(i)) for i in STEPS]
-
-    bench.same_eagerly(program, "generator's state")
