@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -246,6 +247,40 @@ def test_a_callee_that_compiles_in_a_capture_that_fails_still_runs(bench):
     with pytest.warns(graphtrack.GraphtrackWarning, match="on the host"):
         results = [function(bench.vector(i)) for i in CALLS]
     torch.testing.assert_close(results, [(y := bench.vector(i).sin() + 1) * y[0] for i in CALLS])
+
+
+PACKAGE = """
+SHIFT = 1.0
+def shifted(x): return x + SHIFT
+def scaled(by):
+    def apply(x): return x * by[0]
+    return apply
+class Layer(torch.nn.Module):
+    power = 2
+    def forward(self, x): return shifted(self.apply_scale(x)) ** self.power / self.config["divisor"] + self.bias
+"""
+
+
+def test_the_state_of_an_installed_package_is_guarded_behind_torch_compile(monkeypatch):
+    package, by = types.ModuleType("layers"), [2.0]
+    monkeypatch.setitem(sys.modules, "layers", package)
+    exec(compile("import torch" + PACKAGE, "/site-packages/layers.py", "exec"), vars(package))
+    layer = package.Layer()
+    layer.apply_scale, layer.config, layer.bias = package.scaled(by), {"divisor": 2}, 0
+    net = nn.Sequential(layer)
+    function = graphtrack.capture(torch.compile(net, backend="eager", dynamic=False))
+    for change in (
+        lambda: None,
+        lambda: setattr(package, "SHIFT", 3.0),
+        lambda: by.insert(0, 5.0),
+        lambda: setattr(package.Layer, "power", 3),
+        lambda: layer.config.update(divisor=7),
+        lambda: setattr(layer, "bias", 9),
+    ):
+        change()
+        before = function.stats.replays
+        assert all(function(x).equal(net(x)) for x in torch.arange(24.0).view(6, 4))
+        assert function.stats.replays > before
 
 
 def test_a_compiled_tensordict_module_is_graphed(bench):

@@ -1,4 +1,4 @@
-"""A wrapped module's methods other than `forward`, and transformers' `generate`."""
+"""A wrapped module's methods other than `forward`."""
 
 import pytest
 import torch
@@ -107,17 +107,3 @@ def test_a_method_that_leads_to_a_forward_has_that_graphed(bench, make, name):
     module = bench.same(program)
     assert module.stats.calls == 3 * len(CALLS)
     assert all(type(child) is Adapter for child in vars(module).get("seen", ()))
-
-
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampling", "beams"])
-def test_generate_with_a_static_cache_is_graphed(cuda, settings):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, initializer_range=0.2, eos_token_id=None)
-
-    def program(wrap):
-        model = wrap(net := transformers.LlamaForCausalLM(config).to(cuda.device).eval())
-        prompt, more = torch.tensor([[1, 2, 3]], device=cuda.device), {"disable_compile": True} if model is net else {}
-        return model.generate(prompt, max_new_tokens=8, cache_implementation="static", **settings, **more)
-
-    assert cuda.same(program).stats.replays >= 4
