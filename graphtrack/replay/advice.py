@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from graphtrack.compat.optimizers import options_of
 from graphtrack.observe.frames import local_variables
 from graphtrack.observe.sites import is_own, is_torch
 from graphtrack.replay.obstacle import may_name
@@ -47,7 +48,7 @@ def for_optimizer(optimizer: Optimizer, *, is_scaled: bool = False, is_scheduled
     device = next((parameter.device.type for group in groups for parameter in group["params"]), "cpu")
     needed = ["capturable"] * (device != "cpu" and "capturable" in optimizer.defaults)
     needed += ["fused"] * (is_scaled or not needed)
-    if not optimizer.defaults.keys() >= set(needed):
+    if not options_of(optimizer, device).issuperset(needed):
         return (
             f"`{name}` has no option for that{' on the CPU' * (device == 'cpu')}. "
             "Step it outside the captured function, or use `SGD`, `Adam` or `AdamW`."

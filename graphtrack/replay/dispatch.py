@@ -274,6 +274,8 @@ class Dispatcher:
                 return result
             graph.end("its guards failed at once")
             obstacle = Obstacle("something that it reads changes by itself", "Pass that value in.", retry=True)
+        if self._padder.stops_for(obstacle, miss.padding):
+            return self._eagerly("since it cannot be padded")
         if self._is_refused(miss, obstacle):
             return self._eagerly(obstacle)
         policy.visit((miss := self._afresh(miss)).snapshot, self._hints, miss.padding)

@@ -733,11 +733,14 @@ def padded_logarithm(bench, wrap, fix):
     return [torch.autograd.grad(forward(x).sum(), leaf) for x in batches(bench)]
 
 
-@case("ran again eagerly, and passed", only="cuda")
 def padded_check(bench, wrap, fix):
     def step(x):
         if not (x > 0).all():  # cause
-            raise ValueError
+            raise ValueError  # cause
         return x.log()
 
     return [*map(wrap(step, buckets=filled(x=1 if fix else 0)), batches(bench))]
+
+
+CASES["padded_check"] = Case("ran again eagerly, and passed", padded_check, "cuda", True)
+CASES["padded_check_on_the_host"] = Case("with padded rows, its capture raised", padded_check, "cpu", True)

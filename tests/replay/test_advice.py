@@ -102,7 +102,6 @@ def training(bench, kind, options, wrap, *, scaled=False, scheduled=None):
     ("name", "given", "loop"),
     [
         ("Adam", {}, {}),
-        ("Adagrad", {}, {}),
         ("Adam", {}, {"scaled": True, "scheduled": "outside"}),
         ("SGD", {}, {"scaled": True}),
         ("SGD", {}, {"scheduled": "outside"}),
@@ -120,6 +119,16 @@ def test_the_options_that_are_printed_for_an_optimizer_are_all_that_it_needs(ben
         assert "outside the captured function" in message
         loop = {"scheduled": "outside"}
     bench.same(lambda wrap: program(given | pasted(message), wrap, **loop), strict=True, tolerance=1e-4)
+
+
+@pytest.mark.versioned
+def test_adagrad_is_told_to_fuse_only_where_torch_can(bench):
+    program = functools.partial(training, bench, torch.optim.Adagrad)
+    if options := pasted(first_message(functools.partial(program, {}))):
+        bench.same(functools.partial(program, options), strict=True, tolerance=1e-4)
+    else:
+        with pytest.raises(RuntimeError, match="fused=True"):
+            program({"fused": True}, lambda function: function)
 
 
 def test_a_rate_on_the_cpu_is_to_be_moved_and_is_no_cache(cuda):

@@ -21,6 +21,7 @@ from graphtrack.replay.buckets import Buckets, Padding, leaves
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record.row_mixing import GIVE_A_FILL
 from graphtrack.replay.record.row_sample import Listing, Sample, number_of
+from graphtrack.replay.record.rules import RAISED
 from graphtrack.replay.record.survey import Survey, Unpaddable, appended
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.state.hints import Hints
@@ -68,6 +69,15 @@ class Padder:
                 error.remedy = advice.for_filling(self._given.sizes, self._given.dim, self._padded_names)
             self._buckets = None
             self._tell("is not padded", error.bare())
+
+    def stops_for(self, obstacle: Obstacle, padding: Padding | None) -> bool:
+        """Whether padded rows may have failed a capture. A padded warm-up would then raise the same error for real."""
+        is_error = obstacle.cause.startswith(RAISED) and not obstacle.out_of_memory
+        if not is_error or padding is None or padding.rows == padding.size:
+            return False
+        remedy = 'If padded rows are the cause, give a "fill" that it accepts.'
+        self.stop(Unpaddable(f"with padded rows, {obstacle.cause}", remedy, site=obstacle.site, stack=obstacle.stack))
+        return True
 
     def note_split(self) -> None:
         if self._buckets is not None:

@@ -25,6 +25,7 @@ _SOMETIMES_WAIT = {"linspace", "logspace", "searchsorted", "bucketize", "histc",
 _MASKS = (torch.bool, torch.uint8)
 
 _FIXED_SHAPE = "Use a mask of fixed shape (`torch.where`, `masked_fill`), or move this out of the captured function."
+RAISED = "its capture raised"
 _SCALER_WAITS = "the `GradScaler` asks on the host whether to skip the optimizer's step"
 
 
@@ -144,7 +145,7 @@ def failed(error: Exception) -> Obstacle:
     if "leaf Variable that requires grad" in text:  # a stand-in is a leaf, though the real input need not be
         return Obstacle("it writes an argument in place with gradients on", "Clone it first.", site=site, stack=stack)
     out_of_memory = isinstance(error, torch.OutOfMemoryError)
-    cause = f"its capture raised {type(error).__name__}: {text[:300].rstrip('.')}"
+    cause = f"{RAISED} {type(error).__name__}: {text[:300].rstrip('.')}"
     remedy = "Free some device memory." if out_of_memory else "Move that out of the function."
     return Obstacle(cause, remedy, site=site, stack=stack, retry=True, out_of_memory=out_of_memory)
 
