@@ -12,23 +12,28 @@ from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.history import History
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
+from graphtrack.replay.recapture_policy import Backoff
+from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.state.snapshot import Subject
 from graphtrack.replay.traffic import MANY_MISSES, RecentMisses, Traffic
 
 UNWATCHED = "while no graph was likely to pay"
-# Host time, in eager calls. A replay earns one, and a warm-up or a capture comes on top of a walk.
-WALK, WARM_UP, CAPTURE = 5, 15, 35
+# Host time, in eager calls. A replay earns up to one, and a warm-up or a capture comes on top of a walk.
+WALK, WARM_UP, CAPTURE = 10, 30, 50
+_OPS_TO_EARN_HALF = 16  # much of the cost is the same for any number of ops, and the gain is not
 _EAGER_CALLS_TO_EARN_ONE = 16
-_GRAPHS_ON_CREDIT, _GRAPHS_ON_CREDIT_IF_SCATTERED = 12, 4
-_SCATTERED = 16  # signatures among the recent misses
+_GRAPHS_ON_CREDIT = 12
+_CALLS_TO_BORROW_ONE = 8  # for a rare signature, whose graph pays slowly
 _PATIENCE = 8  # misses that a signature waits, once the credit is used up
 _GUESSES = 4  # signatures that may be warmed up on first sight and not recur
-_MISSES_TO_GUESS_AGAIN = 2048
+_CALLS_TO_GUESS_AGAIN = 2048  # and twice as many each time
 _FREE_EVICTIONS = 4
-_LONG_DROUGHT = 256  # misses in a row with no replay between them
+_LONG_DROUGHT = 512  # misses in a row with no replay between them
 _MOST_NEW_IF_STRICT = 32  # signatures in a row
 _WORTH_A_WARNING = 20  # signatures that have not recurred, or calls that ran eagerly for another reason
 _FEW = 3
+_MISSES_TO_SKIP, _MISSES_TO_SKIP_WITH_GRAPHS = 64, 256  # in a row, with none of them watched
+_MOST_OPS_TO_SKIP = 300  # beside more, looking for a graph costs nothing to speak of
 _SHAPES_NOTED = 64  # of so many new signatures, and from then on of one in so many
 
 
@@ -52,35 +57,45 @@ class Budget:
         self._price = self._warmups * (WALK + WARM_UP) + WALK + CAPTURE  # of one graph
         self._buckets = len(options.buckets.sizes) if options.buckets else 0  # the user has asked for those graphs
         self._guesses = 1 if subject.is_part else _GUESSES + self._buckets
-        self._debt, self._replays = 0.0, history.replays
-        self._recent, self._misses, self._drought = RecentMisses(), 0, 0
+        self._debt, self._worth = 0.0, 1.0  # the latter is what a replay earns
+        self._calls, self._replays = history.calls, history.replays  # at the last miss
+        self._next_guess = history.calls + _CALLS_TO_GUESS_AGAIN
+        self._recent, self._drought = RecentMisses(), 0
+        self._is_small, self._futile, self._futile_since = False, 0, history.replays  # plain calls in a row
+        self.calls_to_skip = 0  # plain eager calls to make, before looking for a graph again
+        self._skipped_for: Obstacle | None = None
         self._signatures = self._waiting = 0  # all that have missed, and those that have not recurred yet
         self._cause = ""  # of the capture that was last put off
 
-    @property
-    def calls(self) -> int:
-        return self._misses + self._history.replays
+    def spend(self, traffic: Traffic, cost: int) -> None:
+        self._futile = 0
+        self._debt += max(cost - traffic.prepaid, 0)
+        traffic.prepaid = max(traffic.prepaid - cost, 0)
 
-    def spend(self, cost: int) -> None:
-        self._debt += cost
+    def note_warmup(self, warmup: Warmup) -> None:
+        self._worth = (warmup.op_count + 1) / (warmup.op_count + 1 + _OPS_TO_EARN_HALF)
+        self._is_small = warmup.op_count < _MOST_OPS_TO_SKIP
+        self.can_pad = not (self._subject.is_part or warmup.obstacles)
+
+    def may_renew(self) -> bool:
+        """A graph that only lost its pool, which is no fault of the traffic's."""
+        return self._debt < (_GRAPHS_ON_CREDIT + self._options.max_graphs) * self._price
 
     def judge(
         self, candidates: Candidates, last: CachedGraph, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Shortfall | None:
         """Note a call that no graph fits. Returns why not to watch it. `last` is the graph that was replayed last."""
-        traffic, earned, self._replays = (
-            candidates.traffic,
-            self._history.replays - self._replays,
-            self._history.replays,
-        )
-        self._misses += 1
-        self._debt = max(self._debt - earned - 1 / _EAGER_CALLS_TO_EARN_ONE, 0)
-        self._recent.note(traffic, self.calls)
+        traffic, calls, replays = candidates.traffic, self._history.calls, self._history.replays
+        earned, passed = replays - self._replays, calls - self._calls
+        self._calls, self._replays = calls, replays
+        self._debt = max(self._debt - self._worth * (earned + (passed - earned) / _EAGER_CALLS_TO_EARN_ONE), 0)
+        self._recent.note(traffic)
+        traffic.latest.append(calls)
         self._drought = 0 if earned else self._drought + 1
         if earned:
-            last.used_at = self.calls
-        if not self._misses % _MISSES_TO_GUESS_AGAIN:  # a growing cache, to split the call around, shows only so
-            self._guesses = max(self._guesses, _GUESSES)
+            last.used_at = calls
+        if calls >= self._next_guess:  # a growing cache, to split the call around, shows only so
+            self._guesses, self._next_guess = max(self._guesses, _GUESSES), 2 * calls
         if traffic.misses == 1:
             self._signatures += 1
             self._waiting += 1
@@ -107,32 +122,58 @@ class Budget:
         if not self._has_room(candidates):
             return Shortfall.FULL
         if not traffic.passes:
-            if not self._can_pay(traffic):
+            if not self._can_pay(candidates):
                 return Shortfall.UNPAID
             traffic.passes, traffic.waited = self._warmups + 3, 0
         traffic.passes -= 1
         if not traffic.has_recurred:
             self._guesses -= 1
             traffic.is_guess = True
+        elif traffic.passes == self._warmups + 2:  # or shapes in turn would all be let in before any was captured
+            self._debt += max(self._price - traffic.prepaid, 0)
+            traffic.prepaid = self._price
         return None
 
-    def _can_pay(self, traffic: Traffic) -> bool:
+    def _can_pay(self, candidates: Candidates) -> bool:
         """Past its credit, each two more graphs double the wait. So what repeats for long enough is always graphed."""
-        is_scattered = self._recent.signatures > _SCATTERED
-        credit = (_GRAPHS_ON_CREDIT_IF_SCATTERED if is_scattered else _GRAPHS_ON_CREDIT) + 2 * self._buckets
-        over = self._debt / self._price - credit
-        return over < 0 or traffic.waited >= _PATIENCE << int(over / 2)
+        traffic, over = candidates.traffic, self._debt / self._price - 2 * self._buckets
+        backoff = candidates.policy.backoff if candidates.is_watched else None
+        if traffic.has_recurred and (backoff.recent if backoff else self._recent).is_rare:
+            return over + 1 <= min(self._calls * self._worth / _CALLS_TO_BORROW_ONE / self._price, _GRAPHS_ON_CREDIT)
+        over -= _GRAPHS_ON_CREDIT
+        is_steady = min(traffic.waited, self._recent.streak) * self._worth >= _LONG_DROUGHT
+        return over < 0 or traffic.waited >= _PATIENCE << int(over / 2) or is_steady
 
     def _has_room(self, candidates: Candidates) -> bool:
         """If graphs are dropped as they come, shapes that take turns each lose theirs just before they need it."""
         if self._cache.evictions < _FREE_EVICTIONS or (oldest := self._cache.next_to_drop()) is None:
             return True
-        if self.calls - oldest.used_at >= self._price * self._options.max_graphs:  # that pays for replacing them all
+        if self._calls - oldest.used_at >= self._price * self._options.max_graphs:  # that pays for replacing them all
             return True
         if candidates.graphs:  # its misses may be of many states
             return min(self._drought, self._recent.streak) >= _LONG_DROUGHT
         latest = candidates.traffic.latest
         return len(latest) == MANY_MISSES and latest[0] > oldest.used_at
+
+    def note_plain_call(self, backoff: Backoff | None = None) -> None:
+        """After a long run of them with no sign of a repeat, only one call in about eight is looked at."""
+        self._futile = self._futile + 1 if self._futile_since == self._history.replays else 1
+        self._futile_since = self._history.replays
+        self._history.time_no_call_before_a_replay()
+        enough = _MISSES_TO_SKIP_WITH_GRAPHS if self._cache.has_graphs else _MISSES_TO_SKIP
+        if self._futile < enough or not self._is_small or self._subject.is_part:  # the whole function skips for it
+            return
+        if (backoff.recent if backoff else self._recent).is_repeat:
+            self._futile = enough - _MISSES_TO_SKIP // 2
+        else:  # unevenly, so as not to keep in step with a cycle
+            self.calls_to_skip, self._skipped_for = 4 + self._futile % 7, backoff.obstacle if backoff else None
+
+    def skip(self) -> str | Obstacle:
+        """Count one of `calls_to_skip`. Returns why it is eager."""
+        self.calls_to_skip = max(self.calls_to_skip - 1, 0)
+        if self._skipped_for is None and self.shortfall is not None:
+            self._lost[self.shortfall] += 1
+        return self._skipped_for or UNWATCHED
 
     # In words.
 

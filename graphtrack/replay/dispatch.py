@@ -64,6 +64,10 @@ class _RealCall(NamedTuple):
 class Cutter(Protocol):
     """Splitting, as a dispatcher sees it. A function that one of these returns is called in the subject's place."""
 
+    @property
+    def is_losing(self) -> bool:
+        """Whether it has been splitting calls like the last, and to no gain."""
+
     def divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
         """For a call that no graph fits."""
 
@@ -183,18 +187,21 @@ class Dispatcher:
         self.cache.held.note_miss()
         if cutter is not None and has_graphs and not insist and (instead := cutter.divert(args, kwargs)):
             return self._diverted(instead)
-        lost_its_pool = False  # which is no fault of the traffic's
+        lost_its_pool = False
         if graphs and (ended := [graph for graph in graphs if graph.ended is not None]):
             candidates.policy.cause, lost_its_pool = ended[0].ended or "", ended[0].only_lost_its_pool
             graphs[:] = [graph for graph in graphs if graph not in ended]
         if not insist:
             if candidates.is_watched and (obstacle := candidates.policy.backs_off(args, kwargs)):
-                return self._eagerly(obstacle, once="budget")
-            if not lost_its_pool and (why := self.budget.judge(candidates, self.last, args, kwargs)):
+                if (outcome := self._eagerly(obstacle, once="budget")) is self._plain_call:
+                    self.budget.note_plain_call(candidates.policy.backoff)
+                return outcome
+            is_renewal = lost_its_pool and self.budget.may_renew()
+            if not is_renewal and (why := self.budget.judge(candidates, self.last, args, kwargs)):
                 return self._unwatched(why)
             if cutter is not None and (instead := cutter.admitted(args, kwargs)):
                 return self._diverted(instead)
-        self.budget.spend(0 if lost_its_pool else budget.WALK)
+        self.budget.spend(candidates.traffic, budget.WALK)
         seen = padding.pad(args, kwargs) if padding else (args, kwargs)
         with interrupts.Held(), uncollected():
             if not profile_hook.gets_events():
@@ -241,8 +248,7 @@ class Dispatcher:
         policy = miss.candidates.policy
         if state.graph is not None and state.graph.ended:
             policy.cause = state.graph.ended
-        if state.graph is None or not state.graph.only_lost_its_pool:
-            self.budget.spend(budget.CAPTURE)
+        self.budget.spend(miss.candidates.traffic, budget.CAPTURE)
         try:
             padding = padded_warmup.covered(state.warmup, miss.padding)
             job = Job(self._hints, state.warmup, miss.snapshot, padding, self._token, self._wrap_backward)
@@ -287,7 +293,7 @@ class Dispatcher:
         return is_refused
 
     def _replayed(self, graph: CachedGraph, result: Any) -> Any:
-        self.last.used_at = graph.used_at = self.budget.calls
+        self.last.used_at = graph.used_at = self.history.calls
         self.last = graph
         if not self._verify:
             self.first_try = graph
@@ -299,7 +305,9 @@ class Dispatcher:
 
     def _eagerly(self, why: str | Obstacle, *, once: str | None = None) -> _RealCall:
         if isinstance(why, Obstacle) and why is not self._last_refused:
-            if self._cutter is not None and (instead := self._cutter.refused(why)):
+            if self._cutter is not None and self._cutter.is_losing:
+                once = "budget"
+            elif self._cutter is not None and (instead := self._cutter.refused(why)):
                 return self._diverted(instead)
             why.locate(self.history.first_calls or code_of(self.subject.function))
             if self.options.strict:
@@ -318,7 +326,7 @@ class Dispatcher:
         if not self.subject.is_part:  # the whole function speaks for it
             self.budget.warn(self.history)
         self.history.ran_eagerly(UNWATCHED)
-        self.history.time_no_call_before_a_replay()
+        self.budget.note_plain_call()
         return self._plain_call
 
     def _diverted(self, instead: Callable[..., Any]) -> _RealCall:
@@ -337,7 +345,7 @@ class Dispatcher:
     def _warming_up(self, miss: _Miss, state: WarmState | None, why: str, survey: Survey | None) -> _RealCall:
         """The call is padded only if `survey`, of an earlier one that was not, shows that to be safe."""
         self.history.ran_eagerly(why)
-        self.budget.spend(budget.WARM_UP)
+        self.budget.spend(miss.candidates.traffic, budget.WARM_UP)
         met, hints = miss.candidates.policy.last_fingerprint, self._hints
         padded = None
         if miss.padding is not None:
@@ -366,7 +374,7 @@ class Dispatcher:
                     policy.note_warmup(WarmState(warmup), met, before, after, hints, miss.padding, recorder.is_born)
                 del after  # before the collector is back, which would go through all its slots
                 self._warmed, self._last_refused = recorder, None
-                self.budget.can_pad = not (self.subject.is_part or warmup.obstacles)
+                self.budget.note_warmup(warmup)
                 if self._cutter is not None:
                     self._cutter.warmed_up(warmup)
         return result

@@ -61,10 +61,12 @@ class History:
         self._thread = threading.local()
 
     @property
+    def calls(self) -> int:
+        return self._eager_calls + self.replays
+
+    @property
     def stats(self) -> Stats:
-        return Stats(
-            self._eager_calls + self.replays, self._eager_calls, self.replays, self.captures, self._split_calls
-        )
+        return Stats(self.calls, self._eager_calls, self.replays, self.captures, self._split_calls)
 
     def phase(self, phase: Phase) -> contextlib.AbstractContextManager[None]:
         return self.events.timings.phase(phase, self.name, is_whole_call=self.is_whole and phase == "warm-up")

@@ -20,6 +20,7 @@ from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.lookups import Lookups
 from graphtrack.replay.state.slots import Kind, Slot, is_value
 from graphtrack.replay.state.snapshot import Snapshot
+from graphtrack.replay.traffic import RecentMisses, Traffic
 
 _REMEMBERED = 256  # states, or values of one slot
 _FREE_WASTE = 3  # captures that may go unused before more evidence is asked for
@@ -51,7 +52,13 @@ class Backoff:
 
     obstacle: Obstacle
     read: Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
-    seen: collections.OrderedDict[Hashable, int] = field(default_factory=collections.OrderedDict)
+    recent: RecentMisses = field(default_factory=RecentMisses)
+    _seen: collections.OrderedDict[Hashable, Traffic] = field(default_factory=collections.OrderedDict)
+
+    def note(self, value: Hashable) -> Traffic:
+        remember(self._seen, value, traffic := self._seen.get(value) or Traffic())
+        self.recent.note(traffic)
+        return traffic
 
 
 def remember(table: collections.OrderedDict[Any, Any], key: Any, value: Any, limit: int = _REMEMBERED) -> None:
@@ -91,8 +98,9 @@ class RecapturePolicy:
         if self.backoff is None or (value := self.backoff.read(args, kwargs)) is MISS:
             self.backoff = None
             return None
-        remember(self.backoff.seen, value, count := self.backoff.seen.get(value, 0) + 1)
-        return self.backoff.obstacle if count <= self.patience else None
+        traffic = self.backoff.note(value)
+        traffic.has_recurred = traffic.has_recurred or self.backoff.recent.recurs(traffic)
+        return None if traffic.has_recurred and traffic.misses > self.patience else self.backoff.obstacle
 
     def visit(self, snapshot: Snapshot, hints: Hints, padding: Padding | None) -> WarmState | None:
         """Note a call that no graph fits. Returns its state, if that has been met before."""
@@ -189,7 +197,7 @@ class RecapturePolicy:
             self.backoff = Backoff(
                 self._obstacle(slot, old, new, hints), guarded("read", (), Lookup(_token, (Lookups(snapshot)[slot],)))
             )
-            self.backoff.seen[self.backoff.read(snapshot.args.value, snapshot.kwargs.value)] = 1
+            self.backoff.note(self.backoff.read(snapshot.args.value, snapshot.kwargs.value))
         return False
 
     def _may_return(self, slot: Slot) -> bool:

@@ -45,10 +45,12 @@ def _key(value: Any, depth: int, padded: dict[int, Hashable]) -> Any:
             return type(value)
     if isinstance(value, np.ndarray):
         return np.ndarray, value.shape, value.dtype
-    if depth and type(value) in (list, tuple):
+    if depth and type(value) is list:
         return type(value), tuple([_key(item, depth - 1, padded) for item in value])
-    if depth and type(value) is dict:
-        return dict, tuple([_key(item, depth - 1, padded) for item in value.values()])
+    if depth and issubclass(type(value), tuple):  # a subclass's own methods are not called
+        return type(value), tuple([_key(item, depth - 1, padded) for item in tuple.__iter__(value)])
+    if depth and issubclass(type(value), dict):
+        return type(value), tuple([_key(item, depth - 1, padded) for item in dict.values(value)])
     return type(value)
 
 

@@ -126,6 +126,8 @@ class Graphed(Transparent):
                 measured.end()
 
     def _select(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, insist: bool = False) -> Any:
+        if self._dispatcher.budget.calls_to_skip and not insist:
+            return self._dispatcher.call(args, kwargs, eager=self._dispatcher.budget.skip())
         if not insist and (why := why_disabled()):
             return self._disabled(args, kwargs, why)
         if stream_is_capturing():

@@ -1,6 +1,8 @@
 """Watching and capturing are paid for by replays."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import random
@@ -59,14 +61,30 @@ def test_lengths_that_never_repeat_are_not_watched_until_one_does(device, watche
         run(step, range(2, 500), device=device)
     assert len(watched) == 4
     assert "498 calls ran eagerly: its shapes or modes seldom come back" in step.explain()
-    assert run(step, [7] * 10, device=device) >= 7
+    assert run(step, [7] * 40, device=device) >= 18
+
+
+@pytest.mark.parametrize("varying", ["a length", "a number"])
+def test_most_small_calls_are_not_even_looked_at_once_nothing_has_repeated_for_long(monkeypatch, varying):
+    step, looks = graphtrack.capture(lambda x, shift: work(x.roll(shift)), split=False), []
+    real = dispatch.signature.signature
+    monkeypatch.setattr(dispatch.signature, "signature", lambda *args: looks.append(None) or real(*args))
+    with one_warning("runs eagerly"):
+        for n in range(2, 402):
+            x, shift = (torch.arange(float(n)), 1) if varying == "a length" else (torch.arange(8.0), n)
+            assert torch.equal(step(x, shift), work(x.roll(shift)))
+    assert len(looks) < 130
+    assert step.stats.eager_calls == 400
+    for _ in range(30):
+        assert torch.equal(step(x, shift), work(x.roll(shift)))
+    assert step.stats.replays >= 5
 
 
 def test_several_lengths_that_begin_to_take_turns_are_all_graphed():
     step = graphtrack.capture(work)
     with one_warning("seldom come back"):
         run(step, range(10, 100))
-    run(step, [2, 3, 4, 5, 6] * 10)
+    run(step, [2, 3, 4, 5, 6] * 20)
     assert run(step, [2, 3, 4, 5, 6]) == 5
 
 
@@ -102,7 +120,15 @@ def test_shapes_that_last_a_few_calls_each_stop_costing_captures(watched):
 
 def test_shapes_that_last_long_enough_are_all_graphed():
     step = graphtrack.capture(work, max_graphs=2)
-    assert run(step, [size for size in range(2, 20) for _ in range(150)]) >= 18 * 130
+    assert run(step, [size for size in range(2, 18) for _ in range(500)]) >= 16 * 480
+
+
+def test_many_shapes_in_turn_are_captured_no_faster_than_replays_pay(watched):
+    step = graphtrack.capture(work)
+    with one_warning("buckets="):
+        run(step, [*range(40, 0, -1)] * 100)
+    assert 1 <= step.stats.captures <= 4
+    assert len(watched) <= 10
 
 
 def test_states_that_last_a_few_calls_each_stop_costing_captures(watched):
@@ -148,7 +174,7 @@ def test_a_split_call_whose_shapes_never_repeat_is_a_plain_call_until_one_does(d
     assert len(watched) <= 10
     assert step.stats.eager_calls - before == 198
     assert step._history.eager["in parts, none of which had a graph"] < 30
-    assert run(step, [7] * 20, read_between, device) >= 12
+    assert run(step, [7] * 40, read_between, device) >= 12
 
 
 def test_the_backend_has_a_budget_too(watched):
@@ -188,3 +214,50 @@ def test_no_clock_has_a_say(monkeypatch):
 
     assert 0 < sum(fast := decisions(1e-9)) < 150
     assert decisions(10.0) == fast
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+
+
+Pair = collections.namedtuple("Pair", ["x"])
+HELD = Batch(torch.ones(1))
+
+
+def hold(x):
+    HELD.x = x
+
+
+def of_a_batch(batch):
+    return work(batch.x)
+
+
+def of_a_dict(batch):
+    y = work(batch["x"])
+    scale = y.sum().item() > 0
+    return work(y) * scale
+
+
+def of_state(_):
+    return work(HELD.x)
+
+
+@pytest.mark.parametrize(
+    ("function", "pack"),
+    [(of_a_batch, Batch), (of_a_batch, Pair), (of_a_dict, lambda x: {"x": x}), (of_state, hold)],
+    ids=["an object", "a named tuple", "a dict, split", "state"],
+)
+def test_lengths_that_vary_inside_something_have_a_budget_too(watched, function, pack):
+    def run(lengths):
+        before = step.stats.replays
+        for length in lengths:
+            batch = pack(torch.linspace(0, 1, length))
+            assert torch.equal(step(batch), function(batch))
+        return step.stats.replays - before
+
+    step = graphtrack.capture(function)
+    with one_warning("runs eagerly"):
+        run(random.Random(1).choices(range(2, 200), k=400))
+    assert len(watched) <= 12
+    assert run([1] * 45) >= 15

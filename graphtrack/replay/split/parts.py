@@ -1,5 +1,6 @@
 """A part of a split function: graphed like any function, for as long as that works and pays."""
 
+import itertools
 import re
 import threading
 import weakref
@@ -9,12 +10,14 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
+from torch import Tensor
 from torch.nn import Module
 
 from graphtrack.compat.modes import saved_tensor_hooks
 from graphtrack.observe.bytecode import decode
 from graphtrack.replay import signature
 from graphtrack.replay.advice import IN_A_TENSOR, STATIC_CACHE
+from graphtrack.replay.buckets import leaves
 from graphtrack.replay.budget import Budget
 from graphtrack.replay.dispatch import Cutter, Dispatcher
 from graphtrack.replay.obstacle import Obstacle, Stack, may_name
@@ -25,13 +28,15 @@ from graphtrack.replay.state.snapshot import Subject
 MIN_OPS = 4  # a graph costs up to three device calls
 _CHANGES = 3  # values of one variable in a row, with no replay in between
 _OPS_PER_MISS = 8  # that take the host as long as a part that finds no graph
+_MOST_LEAVES = 64
 _READS = {"LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST"}
 
 
 class CallTally:
     """Of one split call."""
 
-    shape: Hashable = None  # of its first tensor
+    shape: Hashable = None  # of its first tensor argument
+    others: tuple[Any, ...] = ()  # its arguments, if none is a tensor
     graphed_ops = 0
     captured = False
     learned = False  # a part did something other than it will from now on
@@ -42,6 +47,12 @@ class CallTally:
     def is_a_loss(self) -> bool:
         """Whether looking for graphs has cost more than those that were found have saved."""
         return self.graphed_ops < _OPS_PER_MISS * self.unwatched
+
+    def batch_shape(self) -> Hashable:
+        if self.others:
+            found = (leaf for _, leaf in itertools.islice(leaves(self.others, ""), _MOST_LEAVES))
+            self.shape, self.others = next((leaf.shape for leaf in found if type(leaf) is Tensor), None), ()
+        return self.shape
 
 
 class _Current(threading.local):
@@ -175,6 +186,8 @@ class Instance:
 class PartCutter:
     """Hears from a part's dispatcher. It has the part cut further where a whole function would give a warning."""
 
+    is_losing = False
+
     def __init__(self, part: Part) -> None:
         self.obstacle: Obstacle | None = None  # the last reason for running it eagerly
         self.is_final = self.has_replayed = False
@@ -199,7 +212,7 @@ class PartCutter:
         pass
 
     def _count_changes(self, named: Iterable[tuple[str, Any]]) -> None:
-        shape, self._shape, earlier = self._shape, self._context.current.tally.shape, self._context.numbers
+        shape, self._shape, earlier = self._shape, self._context.current.tally.batch_shape(), self._context.numbers
         if self.has_replayed:
             self._values.clear()
         self.has_replayed = False

@@ -31,7 +31,7 @@ _MOST_CALLS_TO_SETTLE = 32
 _MOST_ODD_CALLS = 4
 _MOST_FLAGS = 16
 _MOST_LOSSES = 8  # split calls in a row, after which only shapes that recur are split
-_PROBE_EVERY = 17  # of the others; a prime, so as not to keep in step with a cycle
+_PROBE_EVERY = 31  # calls, of the others; a prime, so as not to keep in step with a cycle
 
 
 class _EagerOps(dispatcher.Mode):
@@ -65,7 +65,8 @@ class Splitter:
         self._causes: dict[Hashable, Obstacle] = {}  # why calls are split, by their flags
         self._calls, self._odd_calls, self._is_settled, self._counted_cuts = 0, 0, False, -1
         self._settled_in = -1, -1, -1
-        self._losses = self._unsplit = 0
+        self._losses = self._last_split = 0
+        self._is_idle = False  # it is split for something that keeps changing, which has left no part a graph
         self._obstacles = Obstacles()
         self._recurring: Obstacle | None = None  # met by the last two warm-ups
         self._last_flags: Hashable = None
@@ -97,12 +98,17 @@ class Splitter:
             return self.refused(Obstacle(f"`{path}` has a new shape after each call", STATIC_CACHE, path=path))
         self._last_flags = flags
         if is_split and self._losses >= _MOST_LOSSES:  # its parts may begin to repeat though its arguments do not
-            self._unsplit += 1
-            is_split = not self._unsplit % _PROBE_EVERY
+            is_split = self._history.calls >= self._last_split + _PROBE_EVERY
         return self._run if is_split and not saved_tensor_hooks() else None
 
     def admitted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-        return self._run if self._is_split(self._flags(args, kwargs)) and not saved_tensor_hooks() else None
+        if self._is_idle or saved_tensor_hooks():  # if what kept changing is at rest, the whole call may fit a graph
+            return None
+        return self._run if self._is_split(self._flags(args, kwargs)) else None
+
+    @property
+    def is_losing(self) -> bool:
+        return self._losses >= _MOST_LOSSES and self._is_split(self._last_flags)
 
     def _is_split(self, flags: Hashable) -> bool:
         return flags in self._causes or len(self._causes) > _MOST_FLAGS
@@ -150,10 +156,12 @@ class Splitter:
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         context, outer = self._context, self._context.current.tally  # the function may call itself
         cuts, tally = context.cuts, CallTally()
-        for value in args + tuple(kwargs.values()) if kwargs else args:
+        for value in (values := args + tuple(kwargs.values()) if kwargs else args):
             if type(value) is Tensor:
                 tally.shape = value.shape
                 break
+        else:
+            tally.others = values[self._subject.is_method :]
         try:
             context.current.tally = tally
             if cuts != self._counted_cuts and (self._is_settled or self._calls == _MOST_CALLS_TO_SETTLE):
@@ -161,18 +169,23 @@ class Splitter:
             return call_split(self._root(self._subject.function), args, kwargs)
         finally:
             context.current.tally = outer
-            self._calls += 1
+            self._calls, self._last_split = self._calls + 1, self._history.calls
             was_settled, self._is_settled = self._is_settled, not tally.learned and cuts == context.cuts
             if (self._is_settled and not was_settled) or not self._calls % _MOST_CALLS_TO_SETTLE:
                 self._settle()
-            self._losses = self._losses + 1 if tally.is_a_loss else 0
             self.graphed_ops = tally.graphed_ops
+            self._is_idle = not (tally.graphed_ops or tally.learned or tally.unwatched or self._may_gain())
+            self._losses = self._losses + 1 if tally.is_a_loss or self._is_idle else 0
             if tally.graphed_ops:
                 self._history.replayed_in_parts(captured=tally.captured)
             else:
                 self._history.ran_eagerly("in parts, none of which had a graph")
             if tally.budget is not None and self._losses >= _MOST_LOSSES:
                 tally.budget.warn(self._history)
+
+    def _may_gain(self) -> bool:
+        has_a_place = any(cause.stack for cause in self._causes.values())
+        return has_a_place or self._context.strict or any(part.has_graphs for part in self._root.parts())
 
     def _run_counting(self, tally: CallTally, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cuts, is_overdue = self._context.cuts, not self._is_settled
@@ -204,7 +217,7 @@ class Splitter:
         self.problems = _problems(marks, eager, self.op_counts[1])
         if graphed >= eager.total() > 0 or (graphed and not eager) or (all(why.is_mark for *_, why in marks) and marks):
             return
-        if not self._causes or not self._history.is_news("split"):  # the call may have reset its wrapper
+        if not self._causes or not self._history.is_news("split" if graphed else "budget"):  # it may have been reset
             return
         obstacle, lead, costliest = next(iter(self._causes.values())), f"`{self._subject.name}` runs eagerly", ""
         if graphed:
