@@ -18,6 +18,7 @@ PARTS = (
     "host",
     "throughput",
     "programs",
+    "hostile",
     "bandwidth",
     "track",
     "plan",
@@ -37,7 +38,7 @@ def as_markdown(table: Table) -> str:
 @click.option("--quick", is_flag=True, help="Small sizes and few rounds: shows that it runs, and measures little.")
 @click.option("--markdown", is_flag=True, help="Print tables as docs/performance.md has them.")
 @click.option("--program", "programs", multiple=True, type=click.Choice([*PROGRAMS]), help="A row of `programs`.")
-@click.option("--peer", "peers", multiple=True, type=click.Choice([*PEERS]), help="A tool that `programs` runs.")
+@click.option("--peer", "peers", multiple=True, type=click.Choice([*PEERS]), help="For `programs` and `hostile`.")
 def main(
     parts: tuple[str, ...], quick: bool, markdown: bool, programs: tuple[str, ...], peers: tuple[str, ...]
 ) -> None:
@@ -45,7 +46,7 @@ def main(
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     console = Console(width=None if Console().is_terminal else 200)
     for part in parts or PARTS:
-        chosen = (programs, peers) if part == "programs" else ()
+        chosen = {"programs": (programs, peers), "hostile": (peers,)}.get(part, ())
         for table in importlib.import_module(f"benchmarks.{part}").run(device, quick, *chosen):
             click.echo(as_markdown(table)) if markdown else console.print(table)
 

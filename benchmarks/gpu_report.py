@@ -37,16 +37,19 @@ def stages(folder: Path, workers: str, quick: bool) -> dict[str, Stage]:
     def table(part: str) -> Stage:
         return Stage([["-m", "benchmarks", "--markdown", part, *["--quick"] * quick]], is_table=True)
 
+    def alone_and_compared(part: str) -> Stage:
+        """`capture` alone first, so that there is a table even if the compiler uses up the stage's time."""
+        (command,) = table(part).commands
+        return Stage([[*command, "--peer", "capture"], *[command] * (not quick)], is_table=True)
+
     dump = [["demo"], ["check", "graphtrack-demo.json"], ["html", "--force", "graphtrack-demo.json"]]
-    (programs,) = table("programs").commands
     return {
         "cuda": tests("-m", "cuda"),
         "dump": Stage([["-m", "graphtrack", *command] for command in dump], folder=folder),
         "replay": tests("-m", "not cuda", "tests/replay"),
         "rest": tests("-m", "not cuda", "--ignore=tests/replay"),
         **{part: table(part) for part in ("bandwidth", "throughput", "calls", "memory", "startup", "track")},
-        # `capture` alone first, so that there is a table even if the compiler uses up the stage's time.
-        "programs": Stage([[*programs, "--peer", "capture"], *[programs] * (not quick)], is_table=True),
+        **{part: alone_and_compared(part) for part in ("programs", "hostile")},
     }
 
 
