@@ -163,7 +163,7 @@ class Budget:
         enough = _MISSES_TO_SKIP_WITH_GRAPHS if self._cache.has_graphs else _MISSES_TO_SKIP
         if self._futile < enough or not self._is_small or self._subject.is_part:  # the whole function skips for it
             return
-        if (backoff.recent if backoff else self._recent).is_repeat:
+        if self._futile > enough and (backoff.recent if backoff else self._recent).is_repeat:  # across skipped calls
             self._futile = enough - _MISSES_TO_SKIP // 2
         else:  # unevenly, so as not to keep in step with a cycle
             self.calls_to_skip, self._skipped_for = 4 + self._futile % 7, backoff.obstacle if backoff else None
