@@ -77,6 +77,11 @@ class Budget:
         self._is_small = warmup.op_count < _MOST_OPS_TO_SKIP
         self.can_pad = not (self._subject.is_part or warmup.obstacles)
 
+    def note_end(self, graph: CachedGraph) -> None:
+        """Credit is for graphs that may yet pay, so what one has left unpaid counts twice."""
+        if graph.obstacle is None and not graph.only_lost_its_pool:
+            self._debt += max(self._price - graph.replays * self._worth, 0)
+
     def may_renew(self) -> bool:
         """A graph that only lost its pool, which is no fault of the traffic's."""
         return self._debt < (_GRAPHS_ON_CREDIT + self._options.max_graphs) * self._price

@@ -191,6 +191,8 @@ class Dispatcher:
         if graphs and (ended := [graph for graph in graphs if graph.ended is not None]):
             candidates.policy.cause, lost_its_pool = ended[0].ended or "", ended[0].only_lost_its_pool
             graphs[:] = [graph for graph in graphs if graph not in ended]
+            for graph in ended:
+                self.budget.note_end(graph)
         if not insist:
             if candidates.is_watched and (obstacle := candidates.policy.backs_off(args, kwargs)):
                 if (outcome := self._eagerly(obstacle, once="budget")) is self._plain_call:

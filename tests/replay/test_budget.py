@@ -139,6 +139,16 @@ def test_states_that_last_a_few_calls_each_stop_costing_captures(watched):
     assert len(watched) <= 36
 
 
+def test_graphs_that_end_unused_use_up_the_credit_sooner():
+    step = graphtrack.capture(lambda x, table: work(x) + table, shared="table", split=False)
+    with one_warning("have not paid for its captures"):
+        for request in range(20):
+            x, table = torch.arange(8.0), torch.full((8,), request)
+            for _ in range(6):
+                assert torch.equal(step(x, table), work(x) + table)
+    assert 4 <= step.stats.captures < 12
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_more_shapes_than_graphs_leave_the_graphs_alone(watched, shuffled):
     step = graphtrack.capture(work, max_graphs=6)
