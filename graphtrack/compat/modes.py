@@ -129,10 +129,13 @@ def without_autocast_cache(*, only_clear: bool) -> Iterator[None]:
         torch.set_autocast_cache_enabled(enabled)
 
 
+RAW = functools.partial(_C._InferenceMode, True), _C._DisableAutocast, _C.DisableTorchFunction
+
+
 @contextlib.contextmanager
 def raw() -> Iterator[None]:
     """Run ops as they were recorded: below autograd and autocast."""
-    with _C._InferenceMode(True), _C._DisableAutocast(), _C.DisableTorchFunction():
+    with RAW[0](), RAW[1](), RAW[2]():
         yield
 
 

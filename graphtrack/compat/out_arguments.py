@@ -15,8 +15,9 @@ def _writing_out(function: Callable[..., Tensor], /, *args: Any, out: Tensor | N
 
 
 PATCHES = Patches(Patch("torch.linalg", "", "matrix_rank", _writing_out))
+_UNPATCHED = contextlib.nullcontext()
 
 
 def patched_for(names: Container[str]) -> contextlib.AbstractContextManager[None]:
     """For code that is known to mention only these names."""
-    return PATCHES if "matrix_rank" in names else contextlib.nullcontext()
+    return PATCHES if "matrix_rank" in names else _UNPATCHED

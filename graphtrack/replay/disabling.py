@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from graphtrack.compat.dynamo import forces_eager
 
+_VARIABLE = "GRAPHTRACK_DISABLE"
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
 disabling_threads: list[int] = []  # once for each open `disabled()`. A replay only asks whether this is empty.
 
 
@@ -32,4 +34,7 @@ def why_disabled() -> str | None:
         return "under `graphtrack.disabled()`"
     if forces_eager():
         return 'under the stance "force_eager"'
-    return None if os.environ.get("GRAPHTRACK_DISABLE", "0") in ("", "0") else "because GRAPHTRACK_DISABLE is set"
+    # `get` takes a microsecond to find that a name is absent, and each split call would pay it.
+    if _ENCODED_VARIABLE not in getattr(os.environ, "_data", (_ENCODED_VARIABLE,)):
+        return None
+    return None if os.environ.get(_VARIABLE, "0") in ("", "0") else f"because {_VARIABLE} is set"

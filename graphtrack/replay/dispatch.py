@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from graphtrack.compat import out_arguments, profile_hook
 from graphtrack.compat.locks import new_lock
 from graphtrack.compat.modes import saved_tensor_hooks
@@ -55,7 +57,7 @@ class _Miss(NamedTuple):
     snapshot: Snapshot
 
 
-class _RealCall(NamedTuple):
+class _RealCall(Struct, frozen=True):
     """A decision, made under the wrapper's lock, to run the function itself once that is released."""
 
     run: Callable[..., Any]

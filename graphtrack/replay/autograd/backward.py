@@ -31,11 +31,12 @@ from graphtrack.replay.autograd.saving import Recycling
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.runtime import resizing
 from graphtrack.replay.runtime.cuda import Streams
-from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, holding
+from graphtrack.replay.runtime.locking import LONG_PATIENCE_SECONDS, wait_for
 from graphtrack.replay.runtime.workspaces import may_multiply
 from graphtrack.replay.state.snapshot import Subject
 
 HOOKED = "an output that another was computed from has a hook or `retain_grad`, and a graph keeps that gradient inside"
+_allocate = dynamo.allocator(CPU)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,19 +117,26 @@ class Backward:
                 f"`{self.activations.name}` was replayed, and a replay cannot be differentiated twice "
                 "(`create_graph=True`). Call the plain function here, or capture the whole step, backward included."
             )
-        with holding(self.activations.pool.lock, LONG_PATIENCE_SECONDS):  # even an eager backward reads the pool
+        activations, keeps = self.activations, autograd.keeps_graph()
+        pool = activations.pool
+        try:  # as `locking.holding` does. Even an eager backward reads the pool.
+            pool.lock.acquire(False) or wait_for(pool.lock, LONG_PATIENCE_SECONDS)
             lease.reclaim()
             for live, original in self._contexts:  # one `ctx` serves every call, and a backward may use it up
                 live.update({name: value for name, value in original.items() if live.get(name, live) is not value})
-            activations, keeps = self.activations, autograd.keeps_graph()
             if keeps and activations.is_compiled:  # Inductor's backward may overwrite what it saved
-                activations.pool.vacate()
+                pool.vacate()
             elif not keeps and activations.recycling:
-                activations.pool.evict()
+                pool.evict()
             result: tuple[Tensor | None, ...] = (self._keeping if keeps else self._freeing)(*grads)
-            if activations.pool.cuda is not None:
-                activations.pool.cuda.streams.leave()
+            if pool.cuda is not None:
+                pool.cuda.streams.leave()
             return result
+        finally:
+            try:  # noqa: SIM105
+                pool.lock.release()
+            except RuntimeError:
+                pass
 
     def check_padding(self, given: tuple[Tensor | None, ...], found: tuple[Tensor | None, ...]) -> None:
         """A padded row's gradient is 0, and 0 times infinity is NaN. Padding is the same each time, so once will do."""
@@ -247,7 +255,7 @@ class Replayed(torch.autograd.Function):
     @dispatcher.never_compiled  # a compiled function may call `backward()`, and the engine may run on its thread
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         token = ctx.saved_tensors[0]  # reading them all raises, as eager does, if one was written since
-        if any(autograd.is_hooked(output()) for output in ctx.interior):
+        if ctx.interior and any(autograd.is_hooked(output()) for output in ctx.interior):
             raise GraphtrackError(
                 f"In a replay of `{ctx.backward.activations.name}`, {HOOKED}. Call the plain function."
             )
@@ -270,10 +278,10 @@ def _cut_to(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
 
 def attacher(activations: Activations, backwards: list[Backward]) -> Callable[..., list[Tensor]]:
     """Returns `attach(rows, (outputs, inputs, saved), ...)`, with a triple for each part. It gives all the outputs."""
-    allocate, apply = dynamo.allocator(CPU), autograd.plain_apply(Replayed)
+    apply = autograd.plain_apply(Replayed)
 
     def attach(rows: int | None, *parts: tuple[tuple[Tensor, ...], ...]) -> list[Tensor]:
-        token = allocate((0,), (1,), torch.uint8)
+        token = _allocate((0,), (1,), torch.uint8)
         token.untyped_storage().graphtrack_lease = Lease(activations)  # type: ignore[attr-defined]
         attached: list[Tensor] = []
         for backward, (outputs, inputs, saved) in zip(backwards, parts, strict=True):
@@ -295,7 +303,12 @@ class _Spent(torch.autograd.Function):
         raise SecondBackward(ctx.function)
 
 
+_apply_spent = autograd.plain_apply(_Spent)
+
+
 def mark_spent(name: str, *outputs: Tensor) -> Any:
     """For a loss that the function has differentiated itself: like eager's, it has a history that cannot be used."""
+    if torch.is_grad_enabled():
+        return _apply_spent(outputs, name, _allocate((0,), (1,), torch.float32).requires_grad_())
     with torch.enable_grad():
-        return _Spent.apply(outputs, name, torch.empty(0, device="cpu", requires_grad=True))
+        return mark_spent(name, *outputs)

@@ -19,7 +19,8 @@ def write_host_ops(step: HostOps) -> Callable[[], None]:
     source = Source("host_ops")
     tensor = functools.cache(lambda window: source.constant(window.at(step.addresses[window.storage])))
     text = functools.partial(_text, source, tensor)
-    with modes.raw(), source.block(f"with {source.constant(modes.raw)}():"):
+    contexts = ", ".join(f"{source.constant(each)}()" for each in modes.RAW)  # `raw` itself would cost twice as much
+    with modes.raw(), source.block(f"with {contexts}:"):
         for number, copy in step.literals.items():
             window = Window(number, copy.device, torch.uint8, (copy.nbytes(),), (1,), 0, False, False)
             source.body.append(f"{tensor(window)}.copy_({text(window.over(copy))})")

@@ -238,7 +238,7 @@ class CallSite:
         self._has_run = True
         if (kind := type(callee)) is BuiltinFunctionType or kind is type:
             return callee
-        function, instance = resolve(callee)
+        function, instance = (callee, ()) if kind is FunctionType else resolve(callee)
         if function is None:
             is_partial = kind is functools.partial
             return functools.partial(self(callee.func), *callee.args, **callee.keywords) if is_partial else callee
