@@ -2,20 +2,23 @@
 
 import functools
 import itertools
+import platform
 
 import torch
 from torch._dynamo import convert_frame
 
 from benchmarks import models
 from benchmarks.peers import TOOLS, interleaved, table
+from graphtrack.replay.guards.conditions import guarded
 
 
 def cycling(function, make_arguments):
     """Calls with arguments at other addresses each time."""
-    arguments = itertools.cycle([make_arguments() for _ in range(4)])
+    arguments = itertools.cycle([tuple(make_arguments()) for _ in range(4)])
     call = lambda: function(*next(arguments))  # noqa: E731
     for _ in range(6):
         call()
+    call.function, call.arguments = function, arguments
     return call
 
 
@@ -47,10 +50,22 @@ def forget_skipped_frames():
             frames.reset_code(code)
 
 
+def parts_of_a_replay(call, **how):
+    """Microseconds in the wrapper, the fast check, the other guards, and the rest, as differences of two times."""
+    graph = getattr(call.function, "graphtrack", call.function)._dispatcher.last
+    state = [guard for guard in graph.plan.guards if guard.kind == "state"]
+    nested = graph.run, guarded("guards", graph.plan.guards, True), guarded("state", state, True), lambda *_: None
+    calls = {at: (lambda run=run: run(next(call.arguments), {})) for at, run in enumerate(nested)}
+    whole, run, guards, fast, nothing = interleaved({"whole": call} | calls, **how).values()
+    return whole - run, fast - nothing, guards - fast, run - guards
+
+
 def run(device, quick):
     if device.type != "cuda":
         return []
-    result = table("Host microseconds a call", device, "", *TOOLS, "capture / r-o", "backend / r-o")
+    python = f"Python {platform.python_version()}"
+    result = table(f"Host microseconds a call, {python}", device, "", *TOOLS, "capture / r-o", "backend / r-o")
+    parts = table(f"Those of capture, {python}", device, "", "wrapper", "fast check", "other guards", "the rest")
     layers, compared = 2 if quick else 30, ("reduce-overhead", "capture", "backend")
     rows = {
         f"{parameters} parameters, {inputs} in": (
@@ -68,7 +83,11 @@ def run(device, quick):
     for label, (gradients, prepare) in rows.items():
         torch.compiler.reset()
         with torch.set_grad_enabled(gradients):
-            us = interleaved(prepare(), rounds=3 if quick else 150, repeats=10 if gradients or quick else 40)
+            how = {"rounds": 3 if quick else 150, "repeats": 10 if gradients or quick else 40}
+            us = interleaved(calls := prepare(), **how)
+            if "by hand" in calls:  # the call is all replay
+                parts.add_row(label, *(f"{part:.1f}" for part in parts_of_a_replay(calls["capture"], **how)))
+            del calls
         ratios = (f"{us[name] / us['reduce-overhead']:.2f}" for name in ("capture", "backend"))
         result.add_row(label, *(f"{us[name]:.1f}" if name in us else "" for name in TOOLS), *ratios)
-    return [result]
+    return [result, parts]
