@@ -311,6 +311,8 @@ class Machine(RuleBasedStateMachine):
     @rule(what=st.sampled_from(["empty_cache", "collect", "reset"] * 3 + ["liveness"]), which=st.integers(0, 2))
     def housekeeping(self, what, which):
         wrapper = self.worlds[1].functions[which]
+        if what == "liveness" and self.totals["passed"] > 100:  # its search would be a quarter of a long run
+            what = "collect"
         if what == "liveness":
             reachable = {serial(tensor.untyped_storage()) for tensor in self.worlds[1].tensors()}
             for record in wrapper.liveness().storages:

@@ -148,6 +148,25 @@ def a_descriptor_that_gives_a_method(patch, device):
 
 
 @change
+def the_type_of_a_sets_members(patch, device):
+    held = {1}
+    return lambda x: x * len(str(max(held))), lambda: (held.clear(), held.add(1.0))
+
+
+@change
+def the_type_of_a_frozensets_members(patch, device):
+    box = Box(frozenset([1]))
+    return lambda x: x * len(str(max(box.scale))), setter(box, value=frozenset([1.0]))
+
+
+@change
+def an_abstract_class_that_a_generic_function_goes_by(patch, device):
+    scale, box = functools.singledispatch(lambda kind: 1), Box()
+    scale.register(base := abc.ABCMeta("Doubles", (), {}), lambda kind: 2)
+    return lambda x: x * scale(box), lambda: base.register(Box)
+
+
+@change
 def the_command_line(patch, device):
     patch.setattr(sys, "argv", ["train.py"])
     return lambda x: x * len(sys.argv), lambda: sys.argv.append("--twice")
@@ -603,6 +622,17 @@ def test_a_hash_from_before_the_call_is_refused_and_a_new_one_is_not(bench):
     bench.same(
         lambda wrap: [*map(wrap(lambda x: x * hashlib.md5(b"a").digest()[0]), [bench.vector()] * 4)], strict=True
     )
+
+
+def test_numpy_raises_when_it_is_told_to(device):
+    counts = np.zeros(2)
+    step = graphtrack.capture(lambda x: x * len(1 / counts), strict=True)
+    with np.errstate(divide="ignore"):
+        for _ in range(4):
+            step(torch.ones(2, device=device))
+    assert step.stats.replays
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        step(torch.ones(2, device=device))
 
 
 def test_numpys_clock_is_refused(bench):

@@ -125,6 +125,17 @@ def test_what_the_manual_leaves_to_it_is_found(bench, monkeypatch, case):
         assert torch.equal(step(x), function(x))
 
 
+def test_a_late_hook_on_an_accumulator_is_found(bench):
+    weight = bench.vector(1).requires_grad_()
+    step = graphtrack.capture(lambda x: (weight * x).sum().backward(), verify=1)
+    for _ in range(6):
+        step(bench.vector(1))
+    node = weight.view_as(weight).grad_fn.next_functions[0][0]
+    node.register_prehook(lambda gradients: (gradients[0] * 0.5,))
+    with pytest.warns(graphtrack.GraphtrackWarning, match="test_verify.py"):
+        step(bench.vector(1))
+
+
 def test_what_differs_twice_is_not_captured_again(cuda, hidden):
     function, x = graphtrack.capture(lambda x: torch.ops.verified.scale(x), verify=2), cuda.vector()
     with pytest.warns(graphtrack.GraphtrackWarning):

@@ -30,6 +30,7 @@ CONDITIONS = {
     "type": "type({0}) is {1}",
     "length": "type({0}) is {1} and len({0}) == {2}",
     "set": "type({0}) is {1} and {0} == {2}",
+    "set of numbers": "type({0}) is {1} and {0} == {2} and {{*map(type, {0})}} == {3}",
     "keys": "type({0}) is {1} and [*{0}] == {2}",
     "key ids": "type({0}) is {1} and [*map(id, {0})] == {2}",
     "absent keys": "type({0}) is {1} and {0}.keys().isdisjoint({2})",

@@ -227,6 +227,8 @@ def _dict(slot: Slot, find: Lookups) -> Guard:
 
 
 def _set(slot: Slot, find: Lookups) -> Guard:
+    if type(slot.value) is set and {int, float, bool} >= (types := {*map(type, slot.value)}) > set():  # 1 == 1.0
+        return _typed("set of numbers", slot, find, slot.value.copy(), types)
     if all(is_value(item) or issubclass(type(item), type) for item in slot.value):
         return _typed("set", slot, find, slot.value.copy())
     return _typed("key ids", slot, find, [*map(id, slot.value)])  # holding its items would keep them alive

@@ -51,11 +51,13 @@ def read_c_call(readings: Readings, name: str, callee: Any) -> None:
 
 
 def read_without_call(readings: Readings, slots: list[Slot], own: set[str]) -> None:
-    """What code can read with no event: a logger's attributes, which have no slots, and the context of `Decimal`."""
+    """What code can read with no event: a logger's attributes, which have no slots, and the modes of arithmetic."""
     classes = {type(slot.value) for slot in slots}
     if loggers := {cls for cls in classes if issubclass(cls, logging.Logger)}:
         for logger in (slot.value for slot in slots if type(slot.value) in loggers):
             _read_logger(readings, logger, own)
+    if "np" in own or "numpy" in own or (np.ndarray in classes and any(map(_is_array_in_state, slots))):
+        readings.add(np.seterr, "np.geterr()", lambda _: " ".join(np.geterr().values()))
     if (decimal := sys.modules.get("decimal")) and (decimal.Decimal in classes or own & {"Decimal", "getcontext"}):
         for name in ("prec", "rounding"):
             readings.add((decimal, name), f"decimal.getcontext().{name}", _field_of(decimal.getcontext, name))
@@ -77,6 +79,10 @@ def reader(get: Callable[[], Any], is_plain: bool = True) -> Callable[[Any], Any
             return None
 
     return read
+
+
+def _is_array_in_state(slot: Slot) -> bool:
+    return type(slot.value) is np.ndarray and slot.argument is None
 
 
 def _field_of(get: Callable[[], Any], name: str) -> Callable[[Any], Any]:

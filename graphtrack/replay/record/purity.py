@@ -47,13 +47,14 @@ _ENTRIES = {
     """,
     Purity.FORWARDS: f"""
         collections.abc contextlib copy genericpath json pathlib pickle posixpath pprint statistics
+        functools.singledispatch functools.singledispatchmethod
         os.getenv os.getenvb logging.LoggerAdapter.isEnabledFor logging.LoggerAdapter.getEffectiveLevel
         {" ".join(_LOG_CALLS)}
     """,
     Purity.READS: """
         os._Environ.__getitem__ logging.Logger.isEnabledFor logging.Logger.getEffectiveLevel warnings.warn
         logging.getLogger abc.ABCMeta.__instancecheck__ abc.ABCMeta.__subclasscheck__ builtins.type.__subclasses__
-        posix.getpid posix.getcwd sys.getrecursionlimit thread.get_ident thread.get_native_id
+        abc.get_cache_token posix.getpid posix.getcwd sys.getrecursionlimit thread.get_ident thread.get_native_id
         sys.exc_info sys.exception numpy._core._ufunc_config.geterr numpy._core.arrayprint.get_printoptions
     """,
     Purity.STATEFUL: "blake2 hashlib md5 sha1 sha2 sha256 sha3 sha512 zlib",

@@ -96,7 +96,11 @@ def same_value(one: Any, other: Any) -> bool:
         return bool(one == other and math.copysign(1, one) == math.copysign(1, other)) or (
             one != one and other != other
         )
-    if isinstance(one, tuple | list):
+    if isinstance(one, slice):
+        return same_value((one.start, one.stop, one.step), (other.start, other.stop, other.step))
+    if isinstance(one, complex):
+        return same_value((one.real, one.imag), (other.real, other.imag))
+    if isinstance(one, tuple | list | frozenset):
         return len(one) == len(other) and all(map(same_value, one, other))
     return bool(one == other)
 
