@@ -1,11 +1,13 @@
 """Generated Python, so that what runs at every replay is straight-line code."""
 
+import builtins
 import contextlib
 import functools
 import itertools
 import keyword
 import linecache
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
@@ -14,6 +16,7 @@ from msgspec import Struct
 
 GENERATED = "<graphtrack "  # how the file name of each generated function starts
 _DISPLAYS = {"tuple": "({})", "list": "[{}]"}
+_MOST_CELLS = 1024  # more constants are globals: the time to compile a closure grows with the square of its cells
 _next_file = itertools.count(1).__next__
 
 
@@ -104,8 +107,9 @@ class Source:
 
     def build(self, *, holds: object = None) -> Callable[..., Any]:
         """`holds` lives as long as the function does, and so until a call of it has returned."""
+        cells = self._constants if len(self._constants) <= _MOST_CELLS else {}
         lines = [
-            f"def make({commas(self._constants)}):",
+            f"def make({commas(cells)}):",
             f" def {self._name}({self._parameters}):",
             "  try:",
             "   " + "\n   ".join(self.checks or ["pass"]),
@@ -114,7 +118,9 @@ class Source:
             *(f"  {line}" for line in self.body),
             f" return {self._name}\n",
         ]
-        function: Callable[..., Any] = _compile("\n".join(lines))(*self._constants.values())
+        function: Callable[..., Any] = _compile("\n".join(lines))(*cells.values())
+        if not cells:
+            function = types.FunctionType(function.__code__, self._constants | {"__builtins__": builtins})
         vars(function)["holds"] = holds
         return function
 
