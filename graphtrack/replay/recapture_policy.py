@@ -177,8 +177,8 @@ class RecapturePolicy:
         """Count a change of one slot. Returns whether the slot should be staged, or known by content, from now on."""
         path = slot.path
         self.changes[path] += 1
-        if _has_grown(old, new) and not slot.argument and path not in self.counters:
-            hints.names.lazy.note_growth(path)
+        if path not in self.counters and (history := _history_at(slot, old, new)):
+            hints.names.lazy.note_growth(history.path)
         self._floats |= {path} if isinstance(slot.value, float) else set()
         old = self.last_tensors.get(path, old) if new.kind is Kind.TENSOR else old
         can_loosen = path not in hints.loose and path not in hints.pinned and slot.argument not in hints.shared
@@ -217,9 +217,15 @@ class RecapturePolicy:
         return Obstacle(f"`{slot.path}` keeps changing ({change})", remedy, path=slot.path)
 
 
-def _has_grown(old: fingerprint.Digest, new: fingerprint.Digest) -> bool:
+def _history_at(slot: Slot, old: fingerprint.Digest, new: fingerprint.Digest) -> Slot | None:
+    """The container of the program's state, if this change is one that adding to it makes."""
+    if slot.argument and not any(above.kind is Kind.OBJECT for above in slot.ancestors()):
+        return None
+    if slot.parent is not None and type(slot.parent.value) is collections.deque and slot.kind is Kind.VALUE:
+        return slot.parent  # a full one keeps its length
     lengths: Any = old.content, new.content
-    return old.kind is new.kind and new.kind in (Kind.SEQUENCE, Kind.DICT, Kind.SET) and lengths[0] < lengths[1]
+    is_container = old.kind is new.kind and new.kind in (Kind.SEQUENCE, Kind.DICT, Kind.SET)
+    return slot if is_container and lengths[0] < lengths[1] else None
 
 
 def _key(digests: Fingerprint) -> int:

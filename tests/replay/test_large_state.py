@@ -51,8 +51,11 @@ def slot_counts(monkeypatch):
         lambda: ([0] * HUGE, {"labels": [1] * HUGE}),
         lambda: np.zeros(HUGE, dtype=object),
         lambda: np.zeros((HUGE, 4)),
+        lambda: np.zeros(HUGE).view(np.memmap),
+        lambda: bytearray(HUGE),
+        lambda: collections.Counter(range(HUGE)),
     ],
-    ids=["list", "dict", "set", "replay buffer", "episodes", "pair", "objects", "array"],
+    ids=["list", "dict", "set", "replay buffer", "episodes", "pair", "objects", "array", "memmap", "bytes", "subclass"],
 )
 def test_a_large_container_that_is_only_near_gets_no_slots_and_no_copy(bench, make, slot_counts):
     def program(wrap):
@@ -80,6 +83,13 @@ def words():
     return {f"w{i}": i for i in range(N)}
 
 
+def ninth_of_a_sequence(table):
+    match table:
+        case [*_]:
+            return table[9]
+    return 0
+
+
 USES = {
     "item": (numbers, lambda t: t[N // 2], put(N // 2, -1)),
     "an equal item of another type": (numbers, lambda t: 3 if isinstance(t[1], bool) else 4, put(1, True)),
@@ -101,6 +111,9 @@ USES = {
     "json": (numbers, lambda t: len(json.dumps(t)), put(9, 1234)),
     "isinstance": (numbers, lambda t: t[9] if isinstance(t, list) else 0, put(9, 1)),
     "type": (numbers, lambda t: t[9] if type(t) is list else 0, put(9, 1)),
+    "type in a pattern": (numbers, ninth_of_a_sequence, put(9, 1)),
+    "subclass": (lambda: collections.Counter(words()), lambda t: t["new"] + len(t), put("new", 3)),
+    "bytes": (lambda: bytearray(HUGE), lambda t: memoryview(t)[9], put(9, 1)),
     "key": (words, lambda t: t[f"w{5}"], put("w5", -1)),
     "absent key": (words, lambda t: t.get(f"w{-1}", 3), put("w-1", 4)),
     "membership": (words, lambda t: 2 if "new" in t else 3, put("new", 0)),
@@ -174,6 +187,39 @@ def test_a_history_that_grows_between_calls_or_in_them_does_not_stop_replays(ben
 
     stats = bench.same(program, strict=True).stats
     assert stats.captures == 1 and stats.replays >= 9
+
+
+@pytest.mark.parametrize("passed", [False, True], ids=["state", "argument"])
+def test_a_window_of_recent_values_that_is_only_near_does_not_stop_replays(bench, passed):
+    def program(wrap):
+        trainer, results = Trainer(bench.vector(), collections.deque([0.0] * 8, 8)), []
+        step = wrap(Trainer.step if passed else trainer.step)
+        for i in range(12):
+            results.append(step(*[trainer] * passed, bench.vector(i)))
+            trainer.data.append(i + 0.5)
+        return results
+
+    assert bench.same(program, strict=True).stats.captures == 1
+
+
+def test_another_long_text_or_tuple_is_told_from_the_first(bench):
+    def program(wrap):
+        f = wrap(lambda x, values: x * len(set(values)))
+        given = "a" * 5000, "a" * 4999 + "b", (1,) * 5000, (1,) * 4999 + (2,)
+        return [f(bench.vector(i), values) for values in given for i in range(4)]
+
+    bench.same(program, strict=True)
+
+
+def test_a_function_with_thousands_of_guards_sees_a_change_to_the_last(bench):
+    def program(wrap):
+        rows = [{f"k{i}": i} for i in range(600)]
+        f = wrap(lambda x: x * sum(sum(row.values()) for row in rows))
+        results = [f(bench.vector(i)) for i in range(5)]
+        rows[-1]["k599"] = 0
+        return [*results, f(bench.vector())]
+
+    bench.same(program, strict=True)
 
 
 def test_a_use_through_a_name_that_cannot_be_rebound_is_seen(bench):

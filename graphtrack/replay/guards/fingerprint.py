@@ -15,7 +15,7 @@ from graphtrack.observe.oplog import dtype_name
 from graphtrack.observe.recorder import serial
 from graphtrack.replay.buckets import Padding
 from graphtrack.replay.state.hints import MAX_VALUE_NBYTES, Hints, contents
-from graphtrack.replay.state.slots import SEQUENCES, Kind, is_value
+from graphtrack.replay.state.slots import SEQUENCES, Kind, are_atoms, is_value
 from graphtrack.replay.state.snapshot import Snapshot
 
 
@@ -31,6 +31,7 @@ class Digest(NamedTuple):
 
 
 Fingerprint = dict[str, Digest]
+_LONG = 4096  # items of a value, from which its digest is a hash
 _dict_digest = functools.lru_cache(functools.partial(Digest, Kind.DICT))  # most slots are a module's empty dicts
 
 
@@ -69,7 +70,9 @@ def content_of(value: Any, *, valued: bool = False) -> Hashable:
         can_read = is_small and (is_array or (value.is_cpu and not is_released(value)))
         return tuple(value.shape), value.dtype, layout, hash(contents(value)) if can_read else None
     if is_value(value):
-        return repr(value)
+        is_long = type(value) in (str, bytes, tuple, frozenset) and len(value) > _LONG
+        is_long = is_long and (isinstance(value, str | bytes) or are_atoms(value))
+        return f"<{type(value).__name__} of {len(value):,} {hash(value):x}>" if is_long else repr(value)
     return len(value) if isinstance(value, (dict, set, *SEQUENCES)) else type(value).__name__
 
 

@@ -84,7 +84,7 @@ class Proxies:
     def note_error(self, error: Exception) -> None:
         """C code that takes no proxy raises with no sign of which it was given. Most often that was an array's."""
         if self.by_slot and isinstance(error, TypeError | ValueError | KeyError):
-            suspects = [slot for slot in self.by_slot if type(slot.value) is np.ndarray] or [*self.by_slot]
+            suspects = [slot for slot in self.by_slot if isinstance(slot.value, lazy.BUFFERS)] or [*self.by_slot]
             for slot in suspects:
                 self._uses.use_whole(slot.path)
             self._stop(suspects[0].path)
@@ -125,9 +125,9 @@ class _Proxy:
 
     def __getattribute__(self, name: str) -> Any:
         proxies, slot, real = _parts(self)
-        found = getattr(real, name)  # whether there is one follows from its type
-        if proxies is None:
-            return found
+        if proxies is None or type(real) not in lazy.PLAIN:
+            return getattr(_whole(self), name)
+        getattr(real, name)  # whether there is one follows from its type
         if name == "get" or (name == "append" and type(real) in lazy.APPENDABLE):
             return types.MethodType(_get if name == "get" else _append, self)
         if name in _LAYOUT:
@@ -178,7 +178,9 @@ def _whole(proxy: _Proxy) -> Any:
 
 def _ask(proxy: _Proxy, reading: Reading) -> Any:
     proxies, slot, real = _parts(proxy)
-    return reading(real) if proxies is None else proxies.read(slot, reading)[0]
+    if proxies is None or type(real) not in lazy.PLAIN:
+        return reading(_whole(proxy))
+    return proxies.read(slot, reading)[0]
 
 
 def _is_key(key: Any) -> bool:

@@ -21,21 +21,24 @@ from graphtrack.replay.state.snapshot import Snapshot
 if TYPE_CHECKING:
     from graphtrack.replay.state.walk import SlotWalk
 
-TYPES = (*PLAIN_DICTS, *SEQUENCES, set, np.ndarray)
+CONTAINERS = (dict, *SEQUENCES, set)
+BUFFERS = (np.ndarray, bytearray)
+TYPES = (*CONTAINERS, *BUFFERS)
+PLAIN = (*PLAIN_DICTS, *SEQUENCES, set, np.ndarray)  # of the others, and of subclasses, any use is one of all
 APPENDABLE = (list, collections.deque)
 _FEW = 16  # the items of a container this short are each judged on their own
 
 
 def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
-    """Make the slot of one of `TYPES` lazy, if it should be. `keys` are those that bytecode shows to be used."""
+    """Make the slot of an instance of `TYPES` lazy, if it should be. `keys` are those that its bytecode uses."""
     value, names, uses = slot.value, walk.names, walk.names.lazy
-    if slot.key in nn_modules.BOOKKEEPING:
+    if slot.key in nn_modules.BOOKKEEPING or callable(value):
         return False
     is_forced = slot.path in uses.forced
     if not (is_forced or _weight(value) > uses.large) or slot.path in uses.whole:
         return False
     is_bounded = keys is not None if type(value) in PLAIN_DICTS else keys == {APPEND} and type(value) in APPENDABLE
-    is_input = type(value) is np.ndarray and slot.parent in (walk.snapshot.args, walk.snapshot.kwargs)
+    is_input = isinstance(value, BUFFERS) and slot.parent in (walk.snapshot.args, walk.snapshot.kwargs)
     if (is_bounded and not is_forced) or is_input or _is_model(value):
         return False
     # Compiled code has guards of its own, and `type(x)` sees through a proxy.
@@ -45,7 +48,7 @@ def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
         uses.force(slot.path)
         return True
     slot.kind, slot.append_only = Kind.LAZY, type(value) in APPENDABLE
-    for reading in list(uses.readings.get(slot.path, ())):
+    for reading in list(uses.readings.get(slot.path, ())) if type(value) in PLAIN else ():
         try:
             found = reading(value)
         except (TypeError, AttributeError):  # it was of another type
@@ -73,23 +76,35 @@ def paths(snapshot: Snapshot) -> set[str]:
 
 
 def _first(container: Any) -> Any:
-    return next(iter(container.values() if type(container) in PLAIN_DICTS else container), None)
+    if isinstance(container, dict):
+        return next(iter(dict.values(container)), None)
+    return next(_base(container).__iter__(container), None)
+
+
+def _base(container: Any) -> Any:
+    """Whose methods run none of a subclass's own code."""
+    return next(base for base in CONTAINERS if issubclass(type(container), base))
+
+
+def length(container: Any) -> int:
+    return _base(container).__len__(container)  # type: ignore[no-any-return]
 
 
 def _weight(value: Any, depth: int = 0) -> int:
     """About how many slots all of it would take, going by its first item."""
-    if type(value) is np.ndarray:
-        return -(-value.nbytes * LARGE // MAX_VALUE_NBYTES) if value.ndim and not depth else 0
-    if type(value) not in TYPES or depth > 2 or (len(value) <= _FEW and not depth):
+    if issubclass(type(value), BUFFERS) and not depth:
+        nbytes = value.nbytes if isinstance(value, np.ndarray) else len(value)
+        return -(-nbytes * LARGE // MAX_VALUE_NBYTES)
+    if not issubclass(type(value), CONTAINERS) or depth > 2 or ((count := length(value)) <= _FEW and not depth):
         return 0
-    return len(value) * (1 + _weight(_first(value), depth + 1))
+    return count * (1 + _weight(_first(value), depth + 1))
 
 
 def _is_model(value: Any) -> bool:
     """A call uses all of a list of layers or weights, and all of an optimizer's state."""
-    if type(value) is np.ndarray:
+    if isinstance(value, BUFFERS):
         return False
-    is_keyed_by_objects = type(value) in PLAIN_DICTS and not is_value(next(iter(value), None))
+    is_keyed_by_objects = isinstance(value, dict) and not is_value(next(dict.__iter__(value), None))
     return is_keyed_by_objects or issubclass(type(_first(value)), torch.nn.Parameter | torch.nn.Module)
 
 

@@ -130,6 +130,18 @@ def _note_globals(mentions: Mentions, after: list[Instruction]) -> None:
         mentions.global_names.append(chain if is_whole_key else None)
 
 
+def _may_tell_containers_apart(instructions: list[Instruction], at: int) -> bool:
+    """Of a call of `type` or `id`, whose argument begins at `at`."""
+    chain = _chain_from(instructions, at) or ()
+    call = at + len(chain)
+    if [i.op for i in instructions[call : call + 1]] != ["CALL"]:
+        return True
+    other = _chain_from(instructions, call + 1) or ("",)
+    use = next((i.op for i in instructions[call + 1 + bool(other[0]) :] if i.op != "LOAD_ATTR"), "")
+    is_compared = use in ("IS_OP", "COMPARE_OP") and other[-1] in ("Tensor", "Parameter", "int", "float", "bool", "str")
+    return not (chain == ("self",) or is_compared or (use in _FORMATTING and not other[0]))
+
+
 def _note_uses(found: Mentions, instructions: list[Instruction], at: int) -> None:
     """What only the program's own code is asked about."""
     op, name, _, start = instructions[at]
@@ -151,10 +163,7 @@ def _note_uses(found: Mentions, instructions: list[Instruction], at: int) -> Non
     elif op in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
         found.asks_types = True
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name in ("type", "id"):
-        chain = _chain_from(instructions, at + 1) or ()
-        ops = [i.op for i in instructions[at + 1 + len(chain) : at + 5 + len(chain)] if i.op != "LOAD_ATTR"]
-        is_harmless = chain == ("self",) or any(op in _FORMATTING for op in ops[1:2])
-        found.asks_types |= not (is_harmless and ops[:1] == ["CALL"])
+        found.asks_types |= _may_tell_containers_apart(instructions, at + 1)
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "globals":
         _note_globals(found, instructions[at + 1 : at + 16])
     elif op in ("LOAD_GLOBAL", "LOAD_NAME") and name == "dir":

@@ -19,7 +19,7 @@ from graphtrack.observe import children
 from graphtrack.observe.children import attribute
 from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state import hidden, kinds, libraries, memoized
-from graphtrack.replay.state.slots import Kind, Slot, is_value
+from graphtrack.replay.state.slots import Kind, Slot, are_atoms, is_value
 
 if TYPE_CHECKING:
     from graphtrack.replay.state.walk import SlotWalk
@@ -209,7 +209,7 @@ def add_stray_closures(walk: "SlotWalk") -> None:
 def look_behind(walk: "SlotWalk", value: Any, path: str) -> None:
     """A value may be of the program's own class, and an enum's member has attributes."""
     cls = type(value)
-    if issubclass(cls, tuple | frozenset):
+    if issubclass(cls, tuple | frozenset) and not are_atoms(value):
         for at, item in enumerate(value):
             if type(item) not in children.ATOMS:
                 look_behind(walk, item, f"{path}[{at}]")

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from graphtrack.observe.children import ABSENT, SEQUENCES, attribute, class_namespace, members
+from graphtrack.observe.children import ABSENT, ATOMS, SEQUENCES, attribute, class_namespace, members
 
 __all__ = ["ABSENT", "SEQUENCES", "attribute", "class_namespace", "members"]
 
@@ -83,7 +83,12 @@ def is_value(value: object) -> bool:
         return kind is not np.void  # a record is a view of its array
     if type(value) is slice:
         return is_value((value.start, value.stop, value.step))
-    return issubclass(kind, tuple | frozenset) and all(map(is_value, value))  # type: ignore[call-overload]
+    return issubclass(kind, tuple | frozenset) and (are_atoms(value) or all(map(is_value, value)))  # type: ignore[call-overload]
+
+
+def are_atoms(items: Any) -> bool:
+    """A quick test for many plain numbers or texts. False for a few."""
+    return type(items) in (tuple, frozenset) and len(items) > 16 and ATOMS.issuperset(map(type, items))
 
 
 def same_value(one: Any, other: Any) -> bool:

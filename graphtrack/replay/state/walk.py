@@ -169,10 +169,10 @@ class SlotWalk:
         self.snapshot.obstacle = self.snapshot.obstacle or Obstacle(cause, remedy, path=path)
 
     def refuse_size(self, last: Slot) -> None:
-        containers = (s for s in (last, *last.ancestors()) if type(s.value) in lazy.TYPES and s.kind is not Kind.ARRAY)
+        containers = (s for s in (last, *last.ancestors()) if issubclass(type(s.value), lazy.CONTAINERS))
         if self.snapshot.obstacle is None:
-            longest = self.snapshot.oversized = max(containers, key=lambda slot: len(slot.value), default=None)
-            place = f"`{last.path}`" if longest is None else f"the {len(longest.value):,} items of `{longest.path}`"
+            longest = self.snapshot.oversized = max(containers, key=lambda s: lazy.length(s.value), default=None)
+            place = f"the {lazy.length(longest.value):,} items of `{longest.path}`" if longest else f"`{last.path}`"
             cause = f"it can reach more than {MAX_SLOTS:,} values ({place} among them)"
             self.refuse(cause, "Keep those in a tensor, or pass in only what it needs.", (longest or last).path)
 
@@ -186,7 +186,7 @@ class SlotWalk:
         if cls in PLAIN_DICTS and not value and keys is None:
             slot.keys = None
             return
-        if cls in lazy.TYPES and lazy.add(self, slot, keys, fresh=fresh):
+        if issubclass(cls, lazy.TYPES) and lazy.add(self, slot, keys, fresh=fresh):
             return
         if slot.kind is Kind.TENSOR and slot.argument is not None:
             hidden.add_history(self, slot)
