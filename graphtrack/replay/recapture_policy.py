@@ -113,7 +113,10 @@ class RecapturePolicy:
             kept = kept | self._rebound.keys() if sum(self._rebound.values()) <= budget_nbytes else kept
             self.changes = collections.Counter({path: self.changes[path] for path in kept})
             self.backoff = None
+        known = set(hints.varying)
         hints.note_varying(snapshot)
+        if varying := hints.varying - known:
+            self.cause = f"`{min(varying)}` has another value, and is uploaded from now on"
         old, digests = self.last_fingerprint, fingerprint.fingerprint_of(snapshot, hints, padding)
         changed = fingerprint.changed_paths(old, digests)
         if changed and self.captures:  # until then, the cause is that the signature is new

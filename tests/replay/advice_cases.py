@@ -152,7 +152,7 @@ def number(bench, wrap, fix):
 @case("keeps changing", only="cuda")
 def number_in_a_cpu_tensor(bench, wrap, fix):
     scale = torch.zeros((), **pasted(fix))
-    step = wrap(lambda x: x * scale)  # cause
+    step = wrap(lambda x: x * (scale if fix else scale.item()))  # cause
     return [(scale.add_(1), step(bench.vector()))[1] for _ in range(12)]
 
 

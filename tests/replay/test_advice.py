@@ -160,6 +160,14 @@ def test_a_cause_inside_generate_is_shown_with_the_users_line():
     assert "in a tensor" not in str(caught[0].message)
 
 
+def test_a_capture_for_a_cpu_scalar_that_has_changed_names_it(cuda):
+    scale = torch.zeros(())
+    step = graphtrack.capture(lambda x: x * scale)
+    for _ in range(6):
+        scale.add_(1), step(cuda.vector())
+    assert re.search(r"capture 2, .*`scale` has another value", step.explain())
+
+
 def test_the_first_capture_of_a_shape_is_put_down_to_that_shape(bench):
     step = graphtrack.capture(lambda x: x + 1)
     for x in [bench.rows(i, n, 1 << 15) for n in (2, 3) for i in range(4)]:
