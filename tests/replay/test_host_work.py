@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -52,3 +53,18 @@ def test_a_replay_enters_no_logger_timer_or_profiler_that_is_off():
     assert any("wrapper" in file for file in files)
     for name in ("logging", "profiler", "timing", "history", "events", "disabling"):
         assert not any(f"/{name}" in file for file in files)
+
+
+def test_words_that_change_make_numpy_import_nothing(monkeypatch):
+    """A child that is forked while another thread imports would wait for that import for ever."""
+    state, x, imported = [2.0], torch.ones(2, device="cuda"), []
+    function = graphtrack.capture(lambda x: x * state[0])
+    for _ in range(4):
+        function(x)
+    load = np.__getattr__
+    monkeypatch.delitem(vars(np), "ma", raising=False)
+    monkeypatch.setitem(vars(np), "__getattr__", lambda name: imported.append(name) or load(name))
+    state[0] = float("2")
+    for _ in range(20):  # it stops watching the list, and starts again
+        function(x)
+    assert (imported, function.stats.captures) == ([], 1)

@@ -99,8 +99,8 @@ class StateCheck:
         changed = np.zeros(len(self._regions), dtype=bool)
         for stage in self._stages:
             safe = ~changed[stage.owners]
-            owners = np.unique(stage.owners[safe][MEMORY[stage.words[safe]] != stage.expected[safe]])
-            if any(self._regions[index].check() is None for index in owners.tolist()):
+            owners = stage.owners[safe][MEMORY[stage.words[safe]] != stage.expected[safe]]
+            if any(self._regions[index].check() is None for index in {*owners.tolist()}):
                 return False
             changed[owners] = True
         keep = [~changed[stage.owners] for stage in self._stages]
@@ -145,8 +145,15 @@ class StateCheck:
     def _set(self, stages: list[_Stage]) -> None:
         self._stages, self._fast = stages, []
         for stage in (stage for stage in stages if len(stage.words)):
-            words, firsts = np.unique(stage.words, return_index=True)  # the instances of a class share their keys
-            self._fast.append((words, stage.expected[firsts].tobytes()))
+            firsts = _distinct(stage.words)  # the instances of a class share their keys
+            self._fast.append((stage.words[firsts], stage.expected[firsts].tobytes()))
+
+
+def _distinct(words: NDArray[np.int64]) -> NDArray[np.intp]:
+    """A position for each, by address. `np.unique` imports a module at first use, which a fork could leave locked."""
+    order = words.argsort(kind="stable")
+    ordered = words[order]
+    return order[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
 
 
 class StorageCheck:
