@@ -222,6 +222,13 @@ def short_lived_states(bench, wrap, fix):
     return [step(x, *(torch.tensor(state) if fix else state)) for state in states for x in vectors(bench)[:2]]
 
 
+@case("it can reach more than", only="cpu")
+def large_state(bench, wrap, fix):
+    table = torch.ones(100_001) if fix else [[1.0] for _ in range(100_001)]
+    step = wrap(lambda x: x * (table.sum() if fix else sum(row[0] for row in table)))
+    return [*map(step, vectors(bench)[:3])]
+
+
 @case("numpy computes with")
 def numpy_arithmetic(bench, wrap, fix):
     @wrap

@@ -134,6 +134,13 @@ def test_a_split_call_gives_its_share_of_ops_and_the_remedy_for_the_rest(bench):
     assert re.match(r"  4 of a call's 14 ops run eagerly: .*\n.*y\[y > 0\].*\n.*fixed shape", section(text, "Problems"))
 
 
+def test_a_plan_that_uploads_a_pinned_tensor_is_explained(cuda):
+    step, x = graphtrack.capture(lambda x: x.to("cuda", non_blocking=True) + 1), torch.ones(8).pin_memory()
+    for _ in range(4):
+        step(x)
+    assert "all in one graph" in step.explain()
+
+
 def test_a_language_model_fits_a_screen():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 8}

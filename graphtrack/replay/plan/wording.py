@@ -12,7 +12,8 @@ _WIDTH = 100  # of those, in characters
 
 
 def op_count(plan: ReplayPlan) -> int:
-    return sum(len(step.ops) if isinstance(step, HostOps) else step.op_count for step in plan.steps)
+    steps = (step for step in plan.steps if not isinstance(step, QueueUploads))
+    return sum(len(step.ops) if isinstance(step, HostOps) else step.op_count for step in steps)
 
 
 def staged_nbytes(plan: ReplayPlan) -> int:

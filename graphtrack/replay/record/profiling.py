@@ -40,6 +40,7 @@ _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _PRIMING = Streams.prime_workspaces.__code__
 _LANDMARKS = {
     (_PRIMING.co_filename, _PRIMING.co_name): "bookkeeping",
+    ("torch/cuda/__init__.py", "_lazy_init"): "bookkeeping",  # it carries out an earlier `manual_seed`
     (MARKED.co_filename, MARKED.co_name): "marked",
     ("torch/autograd/__init__.py", "backward"): "backward",
     ("torch/autograd/__init__.py", "grad"): "grad",
