@@ -78,6 +78,7 @@ def test_a_pinned_batch_is_uploaded_with_no_wait(cuda, monkeypatch, rows):
         before = function.stats.replays
         results += [function(batch) for batch in batches[8:]]
     assert (waits, function.stats.replays - before) == ([], 4)
+    assert "3 uploads with no wait" in function.explain()
     torch.testing.assert_close(results, [*map(step, batches)])
 
 
