@@ -28,6 +28,7 @@ from graphtrack.observe.observer import Call, Observer
 from graphtrack.observe.operators import tensors_in
 from graphtrack.observe.oplog import dtype_name
 from graphtrack.observe.recorder import Recorder, serial, storage_of
+from graphtrack.triton_kernels import driver
 
 _ALLOCATIONS = ("aten.empty", "aten.new_empty")
 _COPIES = ("aten.copy_.", "aten._to_copy.", "aten._foreach_copy_.")
@@ -74,7 +75,10 @@ def _storages_in(values: list[Any]) -> set[int]:
     return {serial(storage) for storage in map(storage_of, tensors_in(values)) if storage is not None}
 
 
-def _is_captured(device: torch.device) -> bool:
+def _is_captured(call: Call, device: torch.device) -> bool:
+    # A compiled Triton kernel can be told its stream. In a call with a `grid`, that is a parameter like any other.
+    if call.kind == "launch" and "grid" not in call.kwargs and type(stream := call.kwargs.get("stream")) is int:
+        return stream_is_capturing() if torch.version.hip else driver.is_capturing(torch.cuda.current_device(), stream)
     if device.index in (None, torch.cuda.current_device()):
         return stream_is_capturing()
     with torch.cuda.device(device):
@@ -144,7 +148,7 @@ class CheckingObserver(PassiveObserver):
             self._read_nodes(site := self.site())
             self.ran_backward |= autograd.in_backward()
             with dispatcher.without_torch_function():
-                if (device := _device_of(call)) is not None and not _is_captured(device):
+                if (device := _device_of(call)) is not None and not _is_captured(call, device):
                     self._refuse(call, certain_reads(call) + call.writes, site)
             self.look_inside(call)
             if _is_custom(call) and call.touches_bytes and not call.is_collective:
@@ -168,7 +172,7 @@ class CheckingObserver(PassiveObserver):
 
     def on_recorded(self, call: Call, result: Any, op: Op) -> None:
         made = self._made(call, result)
-        if (device := _device_of(call)) is not None and _is_captured(device):
+        if (device := _device_of(call)) is not None and _is_captured(call, device):
             self._note_input(call)
             reads, writes = self._reached(call, call.reads), self._reached(call, call.writes + made)
             addresses = {key: tensor.untyped_storage().data_ptr() for key, tensor in reads + writes}

@@ -12,7 +12,7 @@ from graphtrack.checker.graph_gradients import held_gradients
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.session import Session
 from graphtrack.checker.storage_table import EagerUse, TrackedStorage
-from graphtrack.compat import dispatcher, launches
+from graphtrack.compat import dispatcher, launches, optimizer_steps
 from graphtrack.compat.storage import stream_is_capturing
 from graphtrack.liveness.accesses import pool_effects
 from graphtrack.memory.layout import byte_range
@@ -71,6 +71,8 @@ class EagerWatcher(Interceptor):
 
     def on_operator(self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_idle():
+            if op is optimizer_steps.OPEN_RANGE:
+                self._session.steps.check(args[0])
             return super().on_operator(op, types, args, kwargs)
         if (observer := self._absent_observer()) is not None:
             return _under(observer, op, args, kwargs)

@@ -162,8 +162,11 @@ class CallWatcher:
         elif event == "c_call":
             if _takes_address(argument) and not frame.f_code.co_filename.startswith(sites.PACKAGE):
                 listener.note_pointer(argument.__self__, frame)
-        elif event == "return" and argument is None and call_sites.is_raising(frame):
-            self._position = None
+        elif (caller := frame.f_back) is not None and not sites.is_library(caller.f_code.co_filename):
+            if event == "call" and self._is_in_foreign_call(listener, caller):
+                self._callback = id(frame)
+            elif event == "return" and argument is None and call_sites.is_raising(frame):
+                self._position = None
 
     def _on_programs_event(self, listener: CallListener, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":

@@ -162,10 +162,10 @@ class ForeignNodes:
         """Returns the storages that the node may use."""
         recorder, found = self._used.recorder, list[tuple[UntypedStorage, Access]]()
         op = Op(next_step(), node.name, site=site, capture=recorder.capture_id)
-        for span, writes in ((node.source, False), (node.target, True)):
+        for span, is_target in ((node.source, False), (node.target, True)):
             if span and (storage := self._used.index.at(span.start)) is not None:
                 access = self._access(op, storage, span.start, span.stop)
-                found.append((storage, replace(access, reads=not writes, writes=writes)))
+                found.append((storage, replace(access, reads=not is_target, writes=is_target)))
         storages = {access.storage for _, access in found}
         for word, storage in self._words(op, node):
             storages.update([serial(storage)] if storage is not None else ())

@@ -9,18 +9,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from graphtrack.checker.hazards import Cause, Violation
 from graphtrack.checker.storage_table import EagerUse, TrackedStorage
-from graphtrack.compat import dispatcher
-from graphtrack.compat.storage import stream_is_capturing
+from graphtrack.compat import dispatcher, optimizer_steps
 from graphtrack.liveness.accesses import Access
 from graphtrack.liveness.naming import obscurity
 from graphtrack.liveness.records import Capture, HazardKind, Site
-from graphtrack.observe import holders, sites
+from graphtrack.observe import frames, holders, sites
 from graphtrack.observe.children import Via
 from graphtrack.observe.recorder import serial, storage_of
 
@@ -125,28 +122,23 @@ def _is_consumed(accesses: list[Access]) -> bool:
 
 
 class OptimizerSteps:
-    """Checks each eager step, from the first graph that leaves gradients to an optimizer until `stop`."""
+    """Checks the eager ones."""
 
     def __init__(self, report: Callable[[list[Violation], Capture, Site | None], None]) -> None:
         self._report = report
         self._graphs: weakref.WeakKeyDictionary[GraphGradients, None] = weakref.WeakKeyDictionary()
-        self._hook: Any = None
 
     def add(self, gradients: GraphGradients) -> None:
         self._graphs[gradients] = None
-        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
 
-    def stop(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-        self._hook = None
-
-    @dispatcher.never_traced
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        graphs = list(self._graphs)
+    def check(self, range_name: str) -> None:
+        """At the start of any range of the profiler. A hook on all optimizers would be state that others guard."""
+        if not self._graphs or (step := optimizer_steps.step_in(range_name, frames.local_variables)) is None:
+            return
+        optimizer, graphs = step.optimizer, list(self._graphs)
         replayed = [gradients for gradients in graphs if gradients.note_step(optimizer)]
-        if not replayed or any(map(callable, (*args[1:], *kwargs.values()))) or stream_is_capturing():
-            return  # a closure makes the gradients anew
+        if not replayed or step.may_set_gradients:
+            return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         unfilled = {key for other in graphs if other not in replayed and not other.is_fed for key in other.storages}
         for gradients in replayed:

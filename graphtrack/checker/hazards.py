@@ -70,7 +70,7 @@ _CAUSES: dict[Cause, _Wording] = {
         _KEEP_GRADIENTS,
     ),
     "doubled": _Wording(
-        "{name} is the buffer of {writer}, whose replay wrote over it. The new gradient would be added to itself.",
+        "{name} is a graph's own buffer, and its replay wrote over it. The new gradient would be added to itself.",
         "added",
         "",
         "Give `.grad` a tensor of its own before the first backward pass, or set it to `None` before each one.",

@@ -136,9 +136,7 @@ class PointerTable:
         if self._preconditions is None or not (found := self._preconditions.check()):
             return []
         # Another graph, or a copy that no op shows, may have put it right.
-        if self._downloads_left and self._reload():
-            return self._preconditions.check()
-        return found
+        return self.check() if self._downloads_left and self._reload() else found
 
     def _reload(self) -> bool:
         """Returns whether the targets have changed."""
@@ -151,6 +149,7 @@ class PointerTable:
             router = Router(UsedNames(sys._getframe()))
             finder = DependencyFinder(self._table, paths, router, self._pool, native_segments())
             self._aim(addresses, index, paths, finder, None)
+            self._is_dirty = not self._downloads_left  # so that the next check lets it go
             return True
         return False
 

@@ -92,7 +92,7 @@ class Session:
         # program's own code, so none is issued under it.
         self.lock = new_lock()
         self._graphs: dict[int, TrackedGraph] = {}
-        self._late_names, self._steps = LateNames(), OptimizerSteps(self.report)
+        self._late_names, self.steps = LateNames(), OptimizerSteps(self.report)
         self._has_warned_of_driver = False
         self._missed: dict[int, list[Violation]] = {}  # for each graph whose `with` block is being left
         self._announced: set[int] = set()  # the graphs that all of `trackers` know of
@@ -107,7 +107,6 @@ class Session:
                 self._drop(key)
             self.storage_table, self._numbers, self._has_warned = StorageTable(), itertools.count(1), False
             self.names = GraphNames()
-            self._steps.stop()
 
     def audit(self) -> None:
         with self.lock:
@@ -213,7 +212,7 @@ class Session:
             self._graphs[key], self.names.has_new = self._graphs[key]._replace(checked=checked), True
             self._late_names.add(checked.preconditions)
             if checked.gradients is not None:
-                self._steps.add(checked.gradients)
+                self.steps.add(checked.gradients)
             if opened.reads is not None:
                 from graphtrack.checker.stale.baked_state import BakedState
 

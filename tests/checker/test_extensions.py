@@ -2,8 +2,12 @@
 
 import ctypes
 import functools
+import importlib.util
+import os
 import struct
+import subprocess
 import sys
+import sysconfig
 import types
 import warnings
 import weakref
@@ -43,7 +47,8 @@ PTX = b"""
 .version 8.0
 .target sm_80
 .address_size 64
-.visible .entry twice(.param .u64 target, .param .u64 source, .param .u64 spare, .param .align 8 .b8 options[16])
+.visible .entry _Z5twicePfS_m7Options(
+.param .u64 target, .param .u64 source, .param .u64 spare, .param .align 8 .b8 options[16])
 {
 .reg .b32 %r<2>;
 .reg .f32 %f<3>;
@@ -61,17 +66,39 @@ ret;
 }
 """
 DEVICE_TO_DEVICE, FROM_ANYWHERE = 3, 4
+# `clone(tensor, stream)`. As with pybind11, Python sees neither the addresses nor the call of CUDA.
+EXTENSION = r"""
+#include <Python.h>
+extern int cudaMemcpyAsync(void *, void *, size_t, int, size_t);
+static void *address(PyObject *tensor) { return PyLong_AsVoidPtr(PyObject_CallMethod(tensor, "data_ptr", NULL)); }
+static PyObject *clone_tensor(PyObject *module, PyObject *arguments) {
+  PyObject *source = PyTuple_GetItem(arguments, 0), *target = PyObject_CallMethod(source, "new_empty", "i", 128);
+  cudaMemcpyAsync(address(target), address(source), 512, 3, PyLong_AsSize_t(PyTuple_GetItem(arguments, 1)));
+  return target;
+}
+static PyMethodDef functions[] = {{"clone", clone_tensor, METH_VARARGS}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "my_kernels", NULL, -1, functions};
+PyMODINIT_FUNC PyInit_my_kernels(void) { return PyModule_Create(&definition); }
+"""
 
 
 @functools.cache
 def kernel():
     full(0)
-    return driver.cuModuleGetFunction(driver.cuModuleLoadData(PTX)[1], b"twice")[1]
+    return driver.cuModuleGetFunction(driver.cuModuleLoadData(PTX)[1], b"_Z5twicePfS_m7Options")[1]
 
 
 @pytest.fixture(autouse=True)
 def _loaded():
     kernel()
+
+
+@pytest.fixture(scope="module")
+def my_kernels(tmp_path_factory):
+    path, headers = tmp_path_factory.mktemp("extension") / "my_kernels.so", sysconfig.get_path("include")
+    command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", f"-I{headers}", "-xc", "-", "-o", path]
+    subprocess.run(command, input=EXTENSION, text=True, check=True)
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("my_kernels", path))
 
 
 def launch(target, source, spare=0, options=(0, 0), stream=None):
@@ -294,6 +321,26 @@ def test_the_dump_has_each_node_with_its_line_and_its_storages():
     assert [name for name, _, _ in ops[2:]] == ["aten.add_.Tensor"]
 
 
+def test_a_compiled_extensions_node_is_tied_to_the_line_that_calls_it(my_kernels):
+    with graphtrack.track():
+        op, stream = types.SimpleNamespace(table=full(2)), torch.cuda.Stream()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            y = my_kernels.clone(op.table, stream.cuda_stream)
+            z = y + 1
+        graph.replay()
+        assert_close(z, full(3))
+        del op.table
+        with pytest.raises(graphtrack.HazardError, match=r"(?s)freed.*`op\.table`.*y = my_kernels\.clone"):
+            graph.replay()
+
+
+def test_packed_arguments_are_split_where_the_kernel_has_its_parameters():
+    data = ctypes.create_string_buffer(bytes(range(48)), 48)
+    extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(data), 2, ctypes.addressof(size := ctypes.c_size_t(48)), 0)
+    arguments = graph_nodes._arguments(graph_nodes._KernelParams(function=int(kernel()), extra=extra))
+    assert ([*map(len, arguments)], b"".join(arguments[:3])) == ([8, 8, 8, 16], data.raw[: size.value // 2])
+
+
 def test_a_profiler_keeps_its_hook_and_the_kernel_is_still_checked():
     op, events = types.SimpleNamespace(table=full(2)), []
     sys.setprofile(profiler := lambda frame, event, argument: events.append(frame.f_code.co_name))
@@ -395,6 +442,22 @@ def test_a_custom_operator_leaves_its_result_unwritten(bug):
     graph, y = graphed(lambda: opaque(x) + 1)
     graph.replay()
     return y
+
+
+def test_a_compiled_extension_leaves_its_result_unwritten(my_kernels):
+    x = full(1)
+    with graphtrack.track(), pytest.raises(graphtrack.HazardError, match=r"not_captured\) `clone`.* added nothing"):
+        graphed(lambda: my_kernels.clone(x, 0) + 1)
+    torch.cuda.synchronize()
+
+
+@hazard("not_captured", "`triton.last_digit`")
+def test_a_compiled_triton_kernel_is_told_to_use_stream_0(bug):
+    numbers, out = torch.full((1,), 42, device="cuda"), torch.zeros(1, dtype=torch.int64, device="cuda")
+    compiled = last_digit[(1,)](out, numbers)
+    graph, _ = graphed(lambda: (numbers.add_(1), compiled[(1, 1, 1)](out, numbers, stream=0 if bug else current())))
+    graph.replay()
+    return out
 
 
 def test_addresses_and_foreign_calls_that_are_no_launch_are_left_alone():

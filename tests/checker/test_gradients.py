@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.testing import assert_close
 
 import graphtrack
@@ -84,7 +83,7 @@ def test_each_batch_size_has_gradients_of_its_own(bug):
     return net.weight
 
 
-@hazard("overwritten", "`net.", ".grad` is the buffer of", "added to itself", "sum().backward()")
+@hazard("overwritten", "`net.", ".grad` is a graph's own buffer", "added to itself", "sum().backward()")
 def test_a_graphed_callables_buffer_becomes_the_gradient(bug):
     net, _ = network()
     torch.cuda.make_graphed_callables(net, (full(1, 4),))
@@ -123,7 +122,6 @@ def test_replays_may_warm_up_or_be_added_up_by_the_program():
             torch._foreach_add_(totals, [parameter.grad for parameter in net.parameters()])
         optimizer.step()
     assert_close(totals[0], 2 * net.weight.grad)
-    assert not _global_optimizer_pre_hooks
 
 
 def test_gradients_that_a_graph_computes_in_passing_may_be_dropped():
@@ -165,3 +163,20 @@ def test_an_output_may_be_added_to_itself():
         graph.replay()
         y += y
     assert_close(y, full(4))
+
+
+def test_watching_the_steps_is_no_stale_hook_and_no_obstacle():
+    (net, optimizer), (expected, eager), x = network(), network(), full(1, 4)
+    give_zeros(net)
+    with graphtrack.track(stale=True):
+        step, _ = graphed(optimizer.step)
+        backward, wrapped = backward_of(net, x), graphtrack.capture(optimizer.step, strict=True)
+        for take_step in (step.replay, *[wrapped] * 4):
+            optimizer.zero_grad(set_to_none=False)
+            backward.replay()
+            take_step()
+            eager.zero_grad()
+            expected(x).square().sum().backward()
+            eager.step()
+    assert wrapped.stats.replays > 0
+    assert_close(net.weight, expected.weight)
