@@ -58,7 +58,7 @@ class WatchedRegion:
 
 def _words(value: Any, held: Held, use: DictUse) -> Stages | None:
     if not issubclass(type(value), Tensor):
-        return container_layout.LAYOUT and container_layout.LAYOUT.words(value, held, use)
+        return container_layout.LAYOUT.words(value, held, use) if container_layout.LAYOUT else None
     layout = object_layout.layout()
     return layout.tensor_words(value) if layout and object_layout.can_watch(value) else None
 
@@ -151,9 +151,9 @@ class StateCheck:
 
 def _distinct(words: NDArray[np.int64]) -> NDArray[np.intp]:
     """A position for each, by address. `np.unique` imports a module at first use, which a fork could leave locked."""
-    order = words.argsort(kind="stable")
+    order: NDArray[np.intp] = words.argsort(kind="stable")
     ordered = words[order]
-    return order[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
+    return order[np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))]
 
 
 class StorageCheck:
