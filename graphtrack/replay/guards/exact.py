@@ -78,7 +78,8 @@ def _region(root: Slot, find: Lookups, uses: SlotUses, inline: list[Slot]) -> Re
     watched: dict[Slot, None] = {}
     _sort_out(root, uses, watched, inline)
     single, numbers, grouped = dict(watched), dict[Slot | None, int]({None: 0}), list[Guard]()
-    containers, values, empties, places, more_places = [], [], [], list[Place](), list[Place]()
+    containers, values, empties = list[Variable](), list[Variable](), list[Variable]()
+    places, more_places = list[Place](), list[Place]()
     for slot in watched:
         if slot not in single:
             continue
@@ -104,7 +105,7 @@ def _groups(parent: Slot, find: Lookups, watched: Collection[Slot]) -> Iterator[
     """One guard for many items of a container: a table's numbers, or a module's empty dicts, of which it has six."""
     if type(parent.value) not in (dict, list, tuple):
         return
-    values, empties = [], []
+    values, empties = list[Slot](), list[Slot]()
     for slot in parent.children.values():
         if slot.step == "item" and not slot.write_only and slot in watched:
             if slot.kind is Kind.VALUE:
