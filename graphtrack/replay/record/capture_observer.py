@@ -74,7 +74,7 @@ class CaptureObserver(Watcher):
         self._with_history = {id(stand_ins.seen(s)) for s in tensors if runs_backward and s.value.grad_fn is not None}
         self.is_abandoned = False
         self.unseen = cuda and UnseenKernels(cuda.graph.streams.capture.cuda_stream)
-        self.run_fast_op = self.unseen and self.unseen.run
+        self.run_fast_op = self.unseen.run if self.unseen else None
         if cuda is not None and not self._with_history:
             self.allow_fast_path(self.device, cuda.graph.streams.capture.cuda_stream)
 

@@ -7,7 +7,7 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -159,7 +159,7 @@ class _Proxy:
                 return real[key]  # which raises
         return _whole(self)[key]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(_whole(self))
 
 

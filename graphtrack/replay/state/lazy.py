@@ -37,7 +37,8 @@ def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
     is_forced = slot.path in uses.forced
     if not (is_forced or _weight(value) > uses.large) or slot.path in uses.whole:
         return False
-    is_bounded = keys is not None if type(value) in PLAIN_DICTS else keys == {APPEND} and type(value) in APPENDABLE
+    only_appends = keys == frozenset([APPEND]) and type(value) in APPENDABLE
+    is_bounded = only_appends or (keys is not None and type(value) in PLAIN_DICTS)
     is_input = isinstance(value, BUFFERS) and slot.parent in (walk.snapshot.args, walk.snapshot.kwargs)
     if (is_bounded and not is_forced) or is_input or _is_model(value):
         return False

@@ -59,7 +59,7 @@ class SlotWalk:
         self.scripts: set[int] = set()  # TorchScript's objects, by their hash
         self.keyed: collections.deque[Slot] = collections.deque()  # sets and dicts whose members are still to come
         self.paths: dict[str, int] = {}  # with the number of slots that would have had each
-        self.is_plain_module = functools.cache(kinds.is_plain_module)
+        self.is_plain_module: Callable[[type], bool] = functools.cache(kinds.is_plain_module)
         self.pending: collections.deque[Callable[[], None]] = collections.deque()
         self.snapshot = Snapshot(
             Slot("args", (), None, "root", 0, kind=Kind.SEQUENCE), Slot("kwargs", {}, None, "root", 1, kind=Kind.DICT)
