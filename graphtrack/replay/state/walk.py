@@ -176,8 +176,10 @@ class SlotWalk:
             cause = f"it can reach more than {MAX_SLOTS:,} values ({place} among them)"
             self.refuse(cause, "Keep those in a tensor, or pass in only what it needs.", (longest or last).path)
 
-    def has_room(self, slot: Slot, count: int) -> bool:
-        if len(self.snapshot.slots) + count > MAX_SLOTS:
+    def has_room(self, slot: Slot) -> bool:
+        """For all the items of a container."""
+        count = len(slot.value) if type(slot.value) in lazy.PLAIN else lazy.length(slot.value)
+        if len(self.snapshot.slots) + count - len(slot.children) > MAX_SLOTS:
             self.refuse_size(slot)
         return self.snapshot.obstacle is None
 
@@ -196,8 +198,8 @@ class SlotWalk:
             slot.append_only = (
                 keys == frozenset([APPEND]) and cls in (list, collections.deque) and (fresh or slot.append_only)
             )
-            items = [] if slot.append_only else children.items(value)
-            for at, item in enumerate(items if self.has_room(slot, len(items) - len(slot.children)) else ()):
+            has_items = not slot.append_only and self.has_room(slot)
+            for at, item in enumerate(children.items(value) if has_items else ()):
                 self.add(slot, "item", at, item, f"{slot.path}[{at}]")
         elif slot.kind is Kind.SET:
             if not isinstance(value, bytearray) and not children.ATOMS.issuperset(map(type, value)):
@@ -254,7 +256,7 @@ class SlotWalk:
 
     def expand_dict(self, slot: Slot, keys: Keys, fresh: bool) -> None:
         slot.keys = None if keys is None or not (fresh or slot.keys is not None) else keys | (slot.keys or frozenset())
-        if slot.keys is None and not self.has_room(slot, dict.__len__(slot.value) - len(slot.children)):
+        if slot.keys is None and not self.has_room(slot):
             return
         items: Any = dict.items(slot.value) if type(slot.value) is not collections.OrderedDict else slot.value.items()
         if slot.keys is not None and len(items) > LARGE:
