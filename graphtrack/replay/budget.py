@@ -65,6 +65,7 @@ class Budget:
         self.calls_to_skip = 0  # plain eager calls to make, before looking for a graph again
         self._skipped_for: Obstacle | None = None
         self._signatures = self._waiting = 0  # all that have missed, and those that have not recurred yet
+        self._lost_caches = 0  # graphs in a row that ended with a cache, unpaid
         self._cause = ""  # of the capture that was last put off
 
     def spend(self, traffic: Traffic, cost: int) -> None:
@@ -80,7 +81,14 @@ class Budget:
     def note_end(self, graph: CachedGraph) -> None:
         """Credit is for graphs that may yet pay, so what one has left unpaid counts twice."""
         if graph.obstacle is None and not graph.only_lost_its_pool:
-            self._debt += max(self._price - graph.replays * self._worth, 0)
+            self._debt += (unpaid := max(self._price - graph.replays * self._worth, 0))
+            if graph.addresses:
+                self._lost_caches = self._lost_caches + 1 if unpaid else 0
+
+    @property
+    def loses_caches(self) -> bool:
+        """Whether its graphs keep ending with their requests' caches, as those of its parts would if it were split."""
+        return self._lost_caches >= _FEW and self._debt > 0 and not (self._subject.is_part or self._options.strict)
 
     def may_renew(self) -> bool:
         """A graph that only lost its pool, which is no fault of the traffic's."""
@@ -160,6 +168,12 @@ class Budget:
         latest = candidates.traffic.latest
         return len(latest) == MANY_MISSES and latest[0] > oldest.used_at
 
+    def put_off(self) -> Shortfall:
+        """Count a call that is not split, since that would pay no better."""
+        self._lost[why := Shortfall.UNPAID] += 1
+        self.shortfall = why
+        return why
+
     def note_plain_call(self, backoff: Backoff | None = None) -> None:
         """After a long run of them with no sign of a repeat, only one call in about eight is looked at."""
         self._futile = self._futile + 1 if self._futile_since == self._history.replays else 1
@@ -197,6 +211,9 @@ class Budget:
         return [(calls, self.obstacle(why)) for why, calls in lost]
 
     def obstacle(self, why: Shortfall) -> Obstacle:
+        if why is Shortfall.UNPAID and self.loses_caches:
+            remedy = "Give every request's cache the same size, such as the largest."
+            return Obstacle(f"{why} (each request's cache needs graphs of its own)", remedy, is_general=True)
         variation = self._history.variation
         sizes, remedy = variation.describe(), variation.remedy()
         if sizes and not self.can_pad:

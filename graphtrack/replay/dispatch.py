@@ -197,7 +197,8 @@ class Dispatcher:
                 self.budget.note_end(graph)
         if not insist:
             if candidates.is_watched and (obstacle := candidates.policy.backs_off(args, kwargs)):
-                if (outcome := self._eagerly(obstacle, once="budget")) is self._plain_call:
+                outcome = self._eagerly(obstacle, once="budget")
+                if outcome is self._plain_call and not self.budget.loses_caches:
                     self.budget.note_plain_call(candidates.policy.backoff)
                 return outcome
             is_renewal = lost_its_pool and self.budget.may_renew()
@@ -308,6 +309,8 @@ class Dispatcher:
     # Real calls.
 
     def _eagerly(self, why: str | Obstacle, *, once: str | None = None) -> _RealCall:
+        if once == "budget" and self.budget.loses_caches:
+            return self._unwatched(self.budget.put_off())
         if isinstance(why, Obstacle) and why is not self._last_refused:
             if self._cutter is not None and self._cutter.is_losing:
                 once = "budget"

@@ -207,6 +207,23 @@ def test_of_caches_with_sizes_of_their_own_only_the_last_is_kept(bench):
     assert wrapper.stats.captures == 4
 
 
+def test_short_requests_with_caches_of_their_own_sizes_stop_costing_captures_and_are_not_split(bench):
+    def decode(x, cache):
+        y = x.sin().cos().exp().tanh()
+        return cache.update(y)
+
+    def program(wrap):
+        step, seen = wrap(decode), []
+        for request in range(24):
+            cache = Cache(100_000 + request)
+            seen += [step(bench.vector(request + i), cache) for i in CALLS]
+        return seen
+
+    with pytest.warns(graphtrack.GraphtrackWarning, match="Give every request's cache the same size") as caught:
+        stats = bench.same(program).stats
+    assert (len(caught), stats.captures < 14, stats.split_calls) == (1, True, 0), stats
+
+
 def test_caches_of_two_sizes_in_turn_stop_costing_captures(bench):
     def program(wrap):
         step, seen = wrap(lambda x, cache: cache.update(x)), []
