@@ -1,6 +1,7 @@
 """What `track()` costs, beside PyTorch's `check_input_liveness`, for a capture, a replay and an eager op."""
 
 import contextlib
+import functools
 import inspect
 import statistics
 import time
@@ -70,6 +71,7 @@ def _graphs(device: torch.device, quick: bool) -> Table:
     if "check_input_liveness" in inspect.signature(torch.cuda.graph).parameters:
         tools["check_input_liveness"] = contextlib.nullcontext, {"check_input_liveness": True}
     tools["graphtrack.track()"] = graphtrack.track, {}
+    tools["graphtrack.track(stale=True)"] = functools.partial(graphtrack.track, stale=True), {}
     table = Table("tensors held by", "tool", "capture ms", "replay us", title=f"Checking {TENSORS} captured tensors")
     for name, build in (("a list", _listed), ("150 Linear layers", _layers), ("300 nested layers", _blocks)):
         step = build(device)

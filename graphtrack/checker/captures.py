@@ -109,6 +109,7 @@ class CheckingObserver(PassiveObserver):
         self.graph: dict[int, GraphOp] = {}  # by step
         self.casts: dict[int, int] = {}  # the weight that autocast's cache made a storage from
         self.ran_backward = False
+        self.on_backward: Callable[[], None] | None = None  # called at each op of one, on the autograd engine's thread
         self.used_names = UsedNames(sys._getframe())
         self.router = Router(self.used_names)
         # Now, and not at the end: by then the captured code may have dropped or rebound what it read.
@@ -146,7 +147,10 @@ class CheckingObserver(PassiveObserver):
         with self._calls.paused():
             self.used_names.note(sys._getframe().f_back)
             self._read_nodes(site := self.site())
-            self.ran_backward |= autograd.in_backward()
+            if autograd.in_backward():
+                self.ran_backward = True
+                if self.on_backward is not None:
+                    self.on_backward()
             with dispatcher.without_torch_function():
                 if (device := _device_of(call)) is not None and not _is_captured(call, device):
                     self._refuse(call, certain_reads(call) + call.writes, site)

@@ -126,7 +126,7 @@ class Session:
         with ExitStack() as cleanup:
             cleanup.enter_context(deferred.undisturbed())  # our records would provoke collections
             observer = None if getattr(graph, "guarded", False) else self._observer(f"graph {next(self._numbers)}")
-            reads = self._new_reads() if isinstance(observer, CheckingObserver) else None
+            reads = self._new_reads(observer) if isinstance(observer, CheckingObserver) else None
             result = begin(graph, *args, **kwargs)
             self._drop(key)
             self.capturing[key] = OpenCapture(
@@ -139,12 +139,14 @@ class Session:
             reads.start()
         return result
 
-    def _new_reads(self) -> "Reads | None":
+    def _new_reads(self, observer: CheckingObserver) -> "Reads | None":
         if not any(tracker.stale for tracker in self.trackers):
             return None
         from graphtrack.checker.stale.reads import Reads
 
-        return Reads()
+        reads = Reads()
+        observer.on_backward = reads.add_thread
+        return reads
 
     def _observer(self, name: str) -> PassiveObserver:
         if _called_by_inductor():

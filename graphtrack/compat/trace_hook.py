@@ -1,8 +1,9 @@
-"""Following a thread one instruction at a time, and reading the variables of a frame while doing so."""
+"""Following threads one instruction at a time, and reading the variables of a frame while doing so."""
 
 import ctypes
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -20,21 +21,28 @@ class Tracing:
 
     def __init__(self, hook_for_call: Callable[[FrameType], Hook | None]) -> None:
         self._hook_for_call = hook_for_call
-        self._displaced, self._is_on = sys.gettrace(), False
+        self._displaced: dict[int, Any] = {}  # by thread
+        self._is_on = False
 
     def start(self, running: dict[FrameType, Hook]) -> None:
-        self._displaced, self._is_on = sys.gettrace(), True
+        self._is_on = True
         sys._getframe().f_trace_opcodes = True  # Python 3.12 sends no such events unless a frame has asked beforehand
-        sys.settrace(self._on_call)
+        self.add_thread()
         for frame, hook in running.items():
             self._follow(frame, hook)
 
+    def add_thread(self) -> None:
+        """Follow the calls that this thread makes from now on."""
+        if self._is_on and (thread := threading.get_ident()) not in self._displaced:
+            self._displaced[thread] = sys.gettrace()
+            sys.settrace(self._on_call)
+
     def stop(self) -> None:
-        """If another thread calls this, the traced one ends the tracing at its next call."""
+        """Other threads end their tracing at their next call."""
         self._is_on = False
         if sys.gettrace() != self._on_call:  # or a debugger has taken over
             return
-        sys.settrace(self._displaced)
+        sys.settrace(self._displaced.get(threading.get_ident()))
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             if type(follower := frame.f_trace) is _Follower and follower.tracing is self:

@@ -19,7 +19,7 @@ from torch import nn
 
 import graphtrack
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:The AccumulateGrad node")]
 
 GAIN = 2.0
 CURRENT = contextvars.ContextVar("CURRENT")
@@ -39,7 +39,7 @@ def graphed(step):
 
 
 def eager(step):
-    return step
+    return lambda: None if (output := step()) is None else output.clone()
 
 
 def linear():
@@ -81,6 +81,18 @@ class Scaler(nn.Module):
         return (x[: self.config.window] * self.config.scale).sum() ** self.power + getattr(self, "shift", 0)
 
 
+class Adapters:
+    def __init__(self):
+        self._active, self.scales = ["a"], {"a": 2, "b": 3}
+
+    @property
+    def active(self):
+        return self._active
+
+    def scale(self):
+        return sum(self.scales[name] for name in self.active)
+
+
 def changing(name, make, read, change, *said):
     def program(wrap):
         state, x = make(), filled(1)
@@ -112,6 +124,10 @@ changing("entry", lambda: {"scale": 2}, lambda s: s["scale"], putting("scale", 3
 changing("absent_entry", dict, lambda s: s.get("scale", 1), putting("scale", 3), "`state['scale']` = nothing")
 changing("item", lambda: [1, 2], lambda s: s[-1], putting(1, 3), "`state[1]`")
 changing("item_of_many", lambda: [1] * 200_000, lambda s: s[7], putting(7, 3), "`state[7]`")
+changing("computed_index", lambda: [0, 2, 3], lambda s: s[s[0] + 1], putting(1, 5), "`state[1]`")
+changing("computed_key", lambda: {"k": 0, "w0": 2}, lambda s: s[f"w{s['k']}"], putting("w0", 5), "`state['w0']`")
+changing("array_slice", lambda: np.ones(3), lambda s: float(s[:2].sum()), putting(1, 5), "`state[1]`")
+changing("listed_by_a_property", Adapters, Adapters.scale, setting("_active", ["b"]), "`state._active[0]` = 'a'")
 changing("summed_list", lambda: [1, 2], lambda s: sum(s), putting(0, 3), "`state[0]`")
 changing("longer_list", lambda: [1, 2], lambda s: sum(s), lambda s: s.append(3), "`len(state)` = 2")
 changing(
@@ -180,6 +196,19 @@ def gradient_hook(wrap):
     model.weight.register_hook(lambda grad: grad * 2)
     step()
     return model.weight.grad
+
+
+@wrong("Reversal.strength` = 2.0")
+def number_in_a_custom_backward(wrap):
+    class Reversal(torch.autograd.Function):
+        strength = 2.0
+        forward = staticmethod(lambda ctx, x: x + 0)
+        backward = staticmethod(lambda ctx, grad: grad * -Reversal.strength)
+
+    x = filled(1).requires_grad_()
+    step = wrap(lambda: torch.autograd.grad((Reversal.apply(x) * 2).sum(), x)[0])
+    Reversal.strength = 3.0
+    return step()
 
 
 @wrong("`model.training` = True")
@@ -256,7 +285,7 @@ def learning_rate(wrap):
 def first_gradient(wrap):
     optimizer = torch.optim.SGD((model := linear()).parameters(), lr=0.1)
     model.weight.grad = torch.ones_like(model.weight)
-    step = wrap(optimizer.step)
+    step = wrap(lambda: (optimizer.step(), optimizer.zero_grad(set_to_none=False))[0])
     model(filled(1)).sum().backward()
     step()
     return model.bias.detach()
@@ -307,10 +336,24 @@ def rebound_item(state):
     return state.keys[0]
 
 
+def swapped(state):
+    state.back.copy_(state.front + 1)
+    state.front, state.back = state.back, state.front
+    return state.front
+
+
+def given_new_data(state):
+    state.weight.data = state.weight.data + 1
+    return state.weight
+
+
+advancing("double_buffer", lambda: namespace(front=filled(0), back=filled(0)), swapped, "rebound `state.front`")
+advancing("data", lambda: namespace(weight=(first := filled(0)).detach(), first=first), given_new_data, "state.weight")
 advancing("counter", lambda: namespace(position=0), counted, "`state.position`", "from 0 to 1")
 advancing("counter_entry", lambda: {"step": 0}, counted_in_a_dict, "`state['step']`")
 advancing("host_counter", lambda: namespace(position=torch.tensor(0.0)), counted, "advance `state.position`")
 advancing("growing_list", lambda: namespace(seen=[1]), appended, "`len(state.seen)`")
+advancing("shrinking_list", lambda: [1, 2, 3], lambda state: state.pop(), "`len(state)`", "from 3 to 2")
 advancing("iterator", lambda: namespace(steps=itertools.count(1)), lambda state: next(state.steps), "`state.steps`")
 advancing("python_random", list, lambda _: random.random(), "`random.random()`")
 advancing("numpy_random", list, lambda _: np.random.rand(), "`np.random.rand()`")
@@ -452,6 +495,21 @@ def the_program_copies_the_new_state_into_the_old(wrap):
     for _ in range(3):
         first.copy_(step())
     return first
+
+
+@right
+def two_graphs_take_turns_with_a_double_buffer(wrap):
+    state = namespace(front=filled(0), back=filled(0))
+    steps = [wrap(lambda: swapped(state)) for _ in range(2)]
+    return [step() for step in steps * 3]
+
+
+@right
+def items_beside_a_slice_change(wrap):
+    sizes, lengths, x = [1, 2, 3], np.ones(3), filled(1)
+    step = wrap(lambda: x * sum(sizes[:2]) * float(lengths[1:].max()))
+    sizes[2] = lengths[0] = 7
+    return step()
 
 
 @right

@@ -83,9 +83,8 @@ class BakedSlots:
         self._walk, self._reads = walk, reads
         recording = observer.recorder.recording
         self._made = {storage.id for storage in recording.storages if dataflow.is_born(storage)}
-        self._only_read = (
-            (dataflow.read(recording) & observer.storages.keys()) - dataflow.written(recording) - self._made
-        )
+        self._filled = self._made | dataflow.written(recording)
+        self._only_read = (dataflow.read(recording) & observer.storages.keys()) - self._filled
         self._with_ops = {(op.site.file, op.site.function) for op in recording.ops if op.site is not None}
 
     def __iter__(self) -> Iterator[tuple[Slot, Baked]]:
@@ -94,6 +93,8 @@ class BakedSlots:
             read = self._walk.read_of(slot)
             if slot.parent in skipped or slot.is_fixed or (read is not None and not read.is_input):
                 skipped.add(slot)  # the captured code put it there itself
+            elif read is not None and read.first is slot.value is None and slot.key == "grad" and slot.step == "attr":
+                yield slot, Baked("gradient", read, path=slot.path.removesuffix(".grad"))
             elif read is not None and (Usage.STORED in read.uses or self._walk.is_replaced(slot, read)):
                 skipped.add(slot)
                 yield from ((slot, baked) for baked in self._advanced(slot, read))
@@ -110,7 +111,7 @@ class BakedSlots:
                 yield Baked("advanced", read, read.first)
         elif slot.key != "grad" and type(now := outline(slot.value)) is Outline:
             dropped = (read.first.storages - now.storages) & self._only_read
-            yield from [Baked("rebinds", read, kept=dropped)] if dropped and now.storages & self._made else ()
+            yield from [Baked("rebinds", read, kept=dropped)] if dropped and now.storages & self._filled else ()
 
     def _baked(self, slot: Slot, read: Read | None) -> Iterator[Baked]:
         value, whole = slot.value, self._reads.places.get((id(slot.value), WHOLE))
@@ -136,9 +137,7 @@ class BakedSlots:
 
     def _value(self, slot: Slot, read: Read) -> Iterator[Baked]:
         value = slot.value
-        if slot.key == "grad" and slot.parent is not None and slot.parent.kind is Kind.TENSOR:
-            yield Baked("gradient", read, path=slot.parent.path)
-        elif value is ABSENT or _is_machinery(_name(slot), value, read):
+        if value is ABSENT or _is_machinery(_name(slot), value, read):
             return
         elif isinstance(value, tuple) and (keys := self._picked(value)):
             fields = getattr(type(value), "_fields", None)
@@ -177,8 +176,8 @@ class BakedSlots:
             return
         before, is_counted = whole.first.contents, Usage.LENGTH in whole.uses or self._reads.whole(value) is not None
         if type(before) is int and before != len(value):
-            # Captured code often fills a cache, or collects its results in a list that was empty or is a variable.
-            if before and is_counted and slot.kind is Kind.SEQUENCE and slot.parent.key == "__dict__":
+            # Captured code often fills a cache, or collects its results in a list that was empty.
+            if before and is_counted and slot.kind is Kind.SEQUENCE:
                 yield Baked("advanced", whole, before, len, f"len({slot.path})")
         elif is_counted:
             yield Baked("length", whole, len(value), len, f"len({slot.path})")

@@ -4,7 +4,9 @@ import enum
 import functools
 import itertools
 import linecache
+import operator
 import re
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -25,10 +27,17 @@ class Usage(enum.Enum):
 
 
 class Selector(NamedTuple):
-    """One step of a reference. Its key is a constant, or another reference."""
+    """One step of a reference. Its key is a constant, another reference, or `Computed`."""
 
     is_item: bool
     key: Any
+
+
+class Computed(NamedTuple):
+    """A key such as `i + 1`, `:n` or `f"w{i}"`. The function is safe to call on plain values."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
 
 
 class Reference(NamedTuple):
@@ -50,7 +59,7 @@ _LOADS = {f"LOAD_{suffix}": scope for suffix, scope in _SCOPES.items()}
 _STORES = {f"STORE_{suffix}": scope for suffix, scope in _SCOPES.items() if scope != "local"}
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_ASSIGNMENTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR")
+_ASSIGNMENTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _NOISE = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "KW_NAMES", "COPY", "TO_BOOL", "NOT_TAKEN"}
 _USES = {
     **dict.fromkeys(("STORE_FAST", "STORE_DEREF", "STORE_NAME", "RETURN_VALUE"), Usage.KEPT),
@@ -60,7 +69,14 @@ _USES = {
 }
 _ARGUMENT_USES = {"len": Usage.LENGTH, "next": Usage.NEXT, "isinstance": Usage.NONE_TEST, "type": Usage.NONE_TEST}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
-_MOST_NESTING = 2
+_MOST_NESTING, _LONGEST_KEY = 2, 8
+# By the argument of `BINARY_OP`, which is the same in every version.
+_ARITHMETIC = {0: operator.add, 2: operator.floordiv, 6: operator.mod, 10: operator.sub}
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "BUILD_SLICE": slice,
+    "BUILD_TUPLE": lambda *items: items,
+    "BUILD_STRING": lambda *parts: "".join(parts),
+}
 # What such a line reads has no part in the graph.
 _ONLY_REPORTS = re.compile(r"\s*(assert\b|raise\b|print\(|([\w.]*\.)?_?(log|logger|logging|warnings|nvtx)\.\w+\()")
 
@@ -79,8 +95,8 @@ def references_of(code: CodeType, file: str) -> dict[int, list[Reference]]:
             reference, end = _parse(instructions, at, _MOST_NESTING)
             attributes_end = max(attributes_end, end)
             if (right := _operand(instructions, end, _MOST_NESTING)) and instructions[right[1]].op == "COMPARE_OP":
-                operator = instructions[right[1]].argument
-                tests[at], tests[end] = (operator, right[0]), (_MIRRORED[operator], reference)
+                sign = instructions[right[1]].argument
+                tests[at], tests[end] = (sign, right[0]), (_MIRRORED[sign], reference)
             reference = reference._replace(use=Usage.COMPARED, test=tests[at]) if at in tests else reference
             if (before := instructions[at - 1]).op == "STORE_FAST" and before.offset == offset:
                 offset = instructions[at + 1].offset  # a fused instruction, which may yet assign the variable
@@ -116,14 +132,41 @@ def _selector(instructions: list[Instruction], first: int, at: int, nesting: int
         return Selector(True, operand[0]), operand[1]
     if op in _ATTRIBUTES or op in ("STORE_ATTR", "DELETE_ATTR"):
         return Selector(False, name), at + 1
+    if (subscript := _subscript(instructions, at, nesting)) is not None:
+        return Selector(True, subscript[0]), subscript[1]
     if (operand := _operand(instructions, at, nesting)) is None:
         return None
     key, at = operand
-    if instructions[at].op.endswith("_SUBSCR"):
-        return Selector(True, key), at + 1
     # The default, if there is one, comes next. Taking it for a second name does no harm.
     if _callee(instructions, first) == "getattr" and _ends_argument(instructions[at]):
         return Selector(False, key), at
+    return None
+
+
+def _subscript(instructions: list[Instruction], at: int, nesting: int) -> tuple[Any, int] | None:
+    """The key that starts at `at`, and the position after its brackets."""
+    stack: list[Any] = []
+    for _ in range(_LONGEST_KEY):
+        if (operand := _operand(instructions, at, nesting)) is not None:
+            stack.append(operand[0])
+            at = operand[1]
+            continue
+        op, argument, _, _ = instructions[at]
+        at += 1
+        if op.endswith("_SUBSCR") or op in ("BINARY_SLICE", "STORE_SLICE"):
+            is_slice = op.endswith("_SLICE")
+            return (Computed(slice, (*stack,)) if is_slice else stack[0], at) if len(stack) == 1 + is_slice else None
+        if op == "BINARY_OP" and argument in _ARITHMETIC:
+            function, count = _ARITHMETIC[argument], 2
+        elif op in _BUILDERS:
+            function, count = _BUILDERS[op], argument
+        elif op == "FORMAT_SIMPLE" or (op, argument) == ("FORMAT_VALUE", (None, False)):
+            function, count = format, 1
+        else:
+            return None
+        if not 0 < count <= len(stack):
+            return None
+        stack[-count:] = [Computed(function, (*stack[-count:],))]
     return None
 
 

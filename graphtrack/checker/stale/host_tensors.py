@@ -109,4 +109,4 @@ def _takes_addresses(op: Op) -> bool:
 
 def _is_pinned(storage: UntypedStorage | None) -> bool:
     with dispatcher.without_modes():
-        return storage is not None and storage.is_pinned()
+        return storage is not None and torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).is_pinned()

@@ -42,12 +42,16 @@ def _attribute(owner: Any, name: str) -> tuple[Place, Any] | None:
     return ((id(own), name), ABSENT) if isinstance(own, dict) and not is_computed else None
 
 
+def is_indexed(owner: Any) -> bool:
+    cls = type(owner)
+    return cls in SEQUENCES or issubclass(cls, tuple) or (cls is np.ndarray and owner.ndim == 1)
+
+
 def _item(owner: Any, key: Any) -> tuple[Place, Any] | None:
     cls = type(owner)
     if issubclass(cls, dict) and (is_value(key) or issubclass(type(key), Tensor)):
         return (id(owner), key if is_value(key) else id(key)), dict.get(owner, key, ABSENT)
-    is_indexed = cls in SEQUENCES or issubclass(cls, tuple) or (cls is np.ndarray and owner.ndim == 1)
-    if is_indexed and type(key) is int and -len(owner) <= key < len(owner):
+    if is_indexed(owner) and type(key) is int and -len(owner) <= key < len(owner):
         return (id(owner), key % len(owner)), owner[key]
     return None
 

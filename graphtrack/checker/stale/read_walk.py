@@ -9,7 +9,7 @@ from typing import Any
 
 from graphtrack.checker.stale.expressions import Usage
 from graphtrack.checker.stale.places import ANY_OBJECT, CELL, place_of
-from graphtrack.checker.stale.reads import Outline, Read, Reads
+from graphtrack.checker.stale.reads import Outline, Read, Reads, outline
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe import children, frames
 from graphtrack.observe.holders import is_program
@@ -80,11 +80,10 @@ class ReadWalk(SlotWalk):
         """Whether the slot has got another value since the code first read it."""
         if not self.is_exact(slot, read):
             return False
-        return (
-            read.first.identity != id(slot.value)
-            if type(read.first) is Outline
-            else not same_value(read.first, slot.value)
-        )
+        if type(read.first) is not Outline:
+            return not same_value(read.first, slot.value)
+        # Assigning to `.data` leaves the object in its place.
+        return outline(slot.value) != read.first if slot.kind is Kind.TENSOR else read.first.identity != id(slot.value)
 
     def _read(self, parent: Slot, step: Step, place: tuple[int, Any]) -> Read | None:
         if parent is self.snapshot.kwargs:

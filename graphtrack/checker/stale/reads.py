@@ -19,8 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphtrack.checker.stale.expressions import Reference, Selector, Usage, loop_variables, references_of
-from graphtrack.checker.stale.places import ANY_OBJECT, CELL, WHOLE, Place, select
+from graphtrack.checker.stale.expressions import Computed, Reference, Selector, Usage, loop_variables, references_of
+from graphtrack.checker.stale.places import ANY_OBJECT, CELL, WHOLE, Place, is_indexed, select
 from graphtrack.compat import dispatcher, trace_hook
 from graphtrack.liveness.records import Site
 from graphtrack.observe import frames, sites
@@ -42,7 +42,7 @@ _METHOD_USES = {
 _UNREAD = {"shape", "size", "ndim", "dtype", "nbytes", "seed", "getstate", "setstate", "get_state", "set_state"}
 _READS_ITEMS = {Usage.OPERAND, Usage.ITERATED, Usage.COMPARED}
 _COMPARABLE = (int, float, str)
-_MOST_ITEMS = 64
+_MOST_ITEMS, _LONGEST_SLICE = 64, 4096
 _ATTRIBUTE_HOOKS = ("__getattr__", "__setattr__", "__delattr__")  # the references that run them tell all
 
 
@@ -94,7 +94,7 @@ def outline(value: Any) -> Any:
 
 
 class Reads:
-    """Follows the calling thread from `start` to `stop`."""
+    """Follows the calling thread from `start` to `stop`, and those that `add_thread` is called on."""
 
     def __init__(self) -> None:
         self.names = Names()
@@ -107,6 +107,7 @@ class Reads:
         self.variables: set[str] = set()  # globals and cells that the capturing frames use as their own variables
         self.older: set[int] = set()  # what those frames' variables held when the capture began
         self._attributes: set[str] = set()
+        self._iterated_getter: CodeType | None = None  # as in `for name in self.active_adapters`
         self._hooks: dict[int, trace_hook.Hook | None] = {}  # by the `id` of a code object, which `_codes` keeps
         self._codes: list[CodeType] = []
         self._tracing = trace_hook.Tracing(self._hook_for_call)
@@ -117,6 +118,9 @@ class Reads:
             self.variables |= loop_variables(frame.f_code, frame.f_lasti)
             self.older.update(map(id, frames.local_variables(frame).values()))
         self._tracing.start({frame: self._hook_for(frame) for frame in running})
+
+    def add_thread(self) -> None:
+        self._tracing.add_thread()
 
     def stop(self) -> None:
         self._tracing.stop()
@@ -188,9 +192,14 @@ class Reads:
                 with contextlib.suppress(TypeError):
                     self.owners[id(value)] = weakref.ref(value)
             if found is None:
-                self._note_rest(frame, value, selectors[at:], use)
+                if type(key) is slice and is_indexed(value):
+                    self._note_slice(frame, value, key, use is Usage.STORED and at == len(selectors) - 1)
+                else:
+                    self._note_rest(frame, value, selectors[at:], use)
                 return
             place, value = found
+        if use is Usage.KEPT and self._iterated_getter is frame.f_code:
+            use = Usage.ITERATED if type(value) in SEQUENCES else use
         if frame.f_code.co_name == "zero_grad" and place and place[1] == "grad":
             use = Usage.STORED  # whatever gradient it finds, it leaves none
         if place and test and type(other := _value(frame, test[1])) in _COMPARABLE and type(value) in _COMPARABLE:
@@ -203,6 +212,10 @@ class Reads:
         elif callable(value) and _draws(value) and not sites.is_library(frame.f_code.co_filename):
             spelling = ".".join([name, *(str(key) for _, key in selectors)])
             self.draws.setdefault(f"{spelling}()", _read(frame, None, use))
+
+    def _note_slice(self, frame: FrameType, sequence: Any, span: slice, is_store: bool) -> None:
+        for at in range(len(sequence))[span][:_LONGEST_SLICE]:
+            self._note(frame, (id(sequence), at), sequence[at], Usage.STORED if is_store else Usage.OPERAND)
 
     def _note_rest(self, frame: FrameType, value: Any, rest: tuple[Selector, ...], use: Usage) -> None:
         """The part of a reference that cannot be followed: a method, a property, or a key that is no plain one."""
@@ -218,6 +231,10 @@ class Reads:
                 self._note(frame, (id(value), WHOLE), value, use if is_store else Usage.OPERAND)
         elif issubclass(cls, (dict, *SEQUENCES)) and not is_item:
             self._note(frame, (id(value), WHOLE), value, _METHOD_USES.get(key, Usage.KEPT))
+        elif (
+            not is_item and len(rest) == 1 and type(key) is str and type(getter := getattr(cls, key, None)) is property
+        ):
+            self._iterated_getter = getattr(getter.fget, "__code__", None) if use is Usage.ITERATED else None
         for at, (is_item, key) in enumerate(rest[1:], 2):
             if not is_item and type(key) is str:
                 self._note_name(frame, key, use if at == len(rest) else Usage.KEPT)
@@ -255,7 +272,11 @@ def _variable(frame: FrameType, reference: Reference) -> tuple[Place | None, Any
 
 
 def _value(frame: FrameType, operand: Any) -> Any:
-    """That of a constant, or of a reference."""
+    """That of a constant, a computed key or a reference. `ABSENT` if it would take the program's own code to find."""
+    if type(operand) is Computed:
+        operands = [_value(frame, each) for each in operand.operands]
+        is_plain = all(each is None or type(each) in (int, str) for each in operands)
+        return operand.function(*operands) if is_plain else ABSENT
     if type(operand) is not Reference:
         return operand
     _, value = _variable(frame, operand)
