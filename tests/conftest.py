@@ -11,7 +11,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 # The tests that rest on what differs between releases of torch or Triton: private calls, the allocator, autograd.
 VERSIONED = re.compile(
     r"tests/(compat/|gpu/|memory/test_deleters|triton_kernels/test_(compilation|plan)"
-    r"|checker/test_(gradients|hazards|legal)|observe/test_(kernels|observer|fast_path)"
+    r"|checker/test_(gradients|hazards|legal|stale)|observe/test_(kernels|observer|fast_path)"
     r"|replay/test_(accumulators|arguments|backward|checkpointing|collectives|effects|layers)"
     r"|replay/test_(refusals|storages)"
     r"|replay/test_backend.py::(?!test_a_second_process)|replay/test_memory.py::(?!test_a_long_run|test_ten_thousand))"

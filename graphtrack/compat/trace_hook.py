@@ -39,7 +39,7 @@ class Tracing:
 
     def stop(self) -> None:
         """Other threads end their tracing at their next call."""
-        self._is_on = False
+        self._is_on, self._hook_for_call = False, lambda frame: None  # they must not keep its owner alive till then
         if sys.gettrace() != self._on_call:  # or a debugger has taken over
             return
         sys.settrace(self._displaced.get(threading.get_ident()))

@@ -140,6 +140,9 @@ def test_a_changed_number_fails_the_run_if_that_is_asked_for(run, options, code)
     result = run(source, *options, "program.py")
     assert (result.exit_code, "with `scale` = 2" in result.stderr) == (code, bool(code))
     assert [hazard.kind for hazard in graphtrack.load("graphtrack.json").hazards] == ["stale"] * code
+    for command, status in (("summary", 0), ("check", code)):
+        shown = CliRunner().invoke(main, [command, "graphtrack.json"])
+        assert (shown.exit_code, "(stale)" in shown.output) == (status, bool(code))
 
 
 @pytest.mark.cuda

@@ -85,7 +85,7 @@ def describe_stale(found: list[StaleValue], graph: str | None, now: Site | None)
             lines.append(f"  its other names: {quoted(names)}")
     if others := [path for path in dict.fromkeys(each.path for each in found) if path != first.path]:
         lines.append(f"  also stale: {quoted(others)}")
-    choices = _WORD.findall(first.path)[-1:] + [format_site(site) for site in [first.caller or first.site] if site]
+    choices = _WORD.findall(first.path)[-1:] + ([format_site(first.site)] if first.site == first.caller else [])
     return "\n".join([*lines, remedy, f"If it is meant, add {' or '.join(map(repr, choices))} to `ignore`."])
 
 
