@@ -108,7 +108,7 @@ def references_of(code: CodeType, file: str) -> dict[int, list[Reference]]:
             )
         else:
             continue
-        if start is None or not _ONLY_REPORTS.match(linecache.getline(file, start[0])):
+        if start is None or not _ONLY_REPORTS.match(linecache.getline(file, start[0] or 0)):
             for each in {offset, prefixed.get(offset, offset)}:  # versions differ in which of the two has the event
                 found.setdefault(each, []).append(reference)
     return found

@@ -86,7 +86,7 @@ class Watch:
         if baked.cause == "hook":
             return (now is None or isinstance(now, dict)) and hook_keys(now) == baked.value
         if baked.outcome is not None and is_value(now):
-            return _attempt(baked.outcome, now) == baked.outcome(baked.value)
+            return same_value(_attempt(baked.outcome, now), baked.outcome(baked.value))
         return _equal(now, baked.value)
 
     def is_steady(self, now: Any) -> bool:
