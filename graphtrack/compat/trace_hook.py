@@ -45,12 +45,12 @@ class Tracing:
         sys.settrace(self._displaced.get(threading.get_ident()))
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            if type(follower := frame.f_trace) is _Follower and follower.tracing is self:
-                frame.f_trace_opcodes, frame.f_trace_lines, frame.f_trace = follower.displaced
+            if type(tracer := frame.f_trace) is _FrameTracer and tracer.tracing is self:
+                frame.f_trace_opcodes, frame.f_trace_lines, frame.f_trace = tracer.displaced
             frame = frame.f_back
 
     def follows(self, frame: FrameType) -> bool:
-        return type(frame.f_trace) is _Follower and frame.f_trace.tracing is self
+        return type(frame.f_trace) is _FrameTracer and frame.f_trace.tracing is self
 
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -60,12 +60,12 @@ class Tracing:
 
     def _follow(self, frame: FrameType, hook: Hook) -> Any:
         if not self.follows(frame):  # else a generator resumes
-            frame.f_trace = _Follower(self, hook, (frame.f_trace_opcodes, frame.f_trace_lines, frame.f_trace))
+            frame.f_trace = _FrameTracer(self, hook, (frame.f_trace_opcodes, frame.f_trace_lines, frame.f_trace))
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return frame.f_trace
 
 
-class _Follower:
+class _FrameTracer:
     __slots__ = ("displaced", "hook", "tracing")
 
     def __init__(self, tracing: Tracing, hook: Hook, displaced: tuple[bool, bool, Any]) -> None:

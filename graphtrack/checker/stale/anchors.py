@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from graphtrack.checker.stale.read_walk import ReadWalk
-from graphtrack.checker.stale.reads import Outline, outline
+from graphtrack.checker.stale.reads import Sighting, sighting
 from graphtrack.checker.weak_paths import Getter, OnStack, PathGraph
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe import frames, holders
@@ -54,7 +54,7 @@ class Anchor:
         self._getters: list[Getter] = []
         self._identity, self._kind, self._searches_left = id(value), id(type(value)), 0 if direct else _MOST_SEARCHES
         # Python gives a dead dict's `id` to the next one, so what it held has to tell them apart.
-        self._storages = found.storages if not direct and type(found := outline(value)) is Outline else frozenset()
+        self._storages = found.storages if not direct and type(found := sighting(value)) is Sighting else frozenset()
         self._items = [] if direct else _plain_items(value)
 
     def __call__(self) -> Any:
@@ -86,7 +86,7 @@ class Anchor:
             self.start, self._getters = node.anchor, getters
 
     def _is_recognised(self, value: Any) -> bool:
-        if id(type(value)) != self._kind or type(found := outline(value)) is not Outline:
+        if id(type(value)) != self._kind or type(found := sighting(value)) is not Sighting:
             return False
         return not self._storages.isdisjoint(found.storages) or same_value(self._items, _plain_items(value))
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from graphtrack.checker.captures import CheckingObserver
-from graphtrack.checker.stale.expressions import Usage
+from graphtrack.checker.stale.expressions import Role
 from graphtrack.checker.stale.host_tensors import Elements, elements
 from graphtrack.checker.stale.places import WHOLE, place_of
 from graphtrack.checker.stale.read_walk import ReadWalk
-from graphtrack.checker.stale.reads import GENERATORS, Outline, Read, Reads, outline
+from graphtrack.checker.stale.reads import GENERATORS, Read, Reads, Sighting, sighting
 from graphtrack.checker.stale.stale_values import Cause
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.liveness import dataflow
@@ -24,7 +24,7 @@ from graphtrack.replay.state.slots import ABSENT, Kind, Slot, is_value, same_val
 
 # Engines set these around a capture, to tell their code that it is one.
 _ABOUT_CAPTURE = re.compile(r"captur|graph|warm_?up|record", re.I)
-_COMPUTED_WITH = {Usage.OPERAND, Usage.KEPT, Usage.ITERATED}
+_COMPUTED_WITH = {Role.OPERAND, Role.KEPT, Role.ITERATED}
 _OPERATORS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -95,7 +95,7 @@ class BakedSlots:
                 skipped.add(slot)  # the captured code put it there itself
             elif read is not None and read.first is slot.value is None and slot.key == "grad" and slot.step == "attr":
                 yield slot, Baked("gradient", read, path=slot.path.removesuffix(".grad"))
-            elif read is not None and (Usage.STORED in read.uses or self._walk.is_replaced(slot, read)):
+            elif read is not None and (Role.STORED in read.uses or self._walk.is_replaced(slot, read)):
                 skipped.add(slot)
                 yield from ((slot, baked) for baked in self._advanced(slot, read))
             else:
@@ -105,11 +105,11 @@ class BakedSlots:
         """The new value may depend on the old one. A cache that is tested and then filled is no such thing."""
         if self._walk.is_variable(slot) or not self._walk.is_replaced(slot, read) or not read.uses & _COMPUTED_WITH:
             return
-        if type(read.first) is not Outline:
+        if type(read.first) is not Sighting:
             is_set = read.first is None or read.first is ABSENT or slot.value is None or not is_value(slot.value)
             if not is_set and not _is_machinery(_name(slot), read.first, read):
                 yield Baked("advanced", read, read.first)
-        elif slot.key != "grad" and type(now := outline(slot.value)) is Outline:
+        elif slot.key != "grad" and type(now := sighting(slot.value)) is Sighting:
             dropped = (read.first.storages - now.storages) & self._only_read
             yield from [Baked("rebinds", read, kept=dropped)] if dropped and now.storages & self._filled else ()
 
@@ -129,7 +129,7 @@ class BakedSlots:
         elif slot.kind in (Kind.SEQUENCE, Kind.DICT):
             yield from self._container(slot, whole)
         elif whole is not None and slot.kind is not Kind.SAME and slot.parent is not None:
-            is_used_up = isinstance(value, Iterator) and whole.uses & {Usage.NEXT, Usage.ITERATED}
+            is_used_up = isinstance(value, Iterator) and whole.uses & {Role.NEXT, Role.ITERATED}
             if (is_used_up or isinstance(value, GENERATORS)) and not sites.is_library(whole.site.file):
                 yield Baked("drawn", whole)
         if slot.kind is Kind.OBJECT:
@@ -144,11 +144,11 @@ class BakedSlots:
             for key in keys:
                 path = f"{slot.path}.{fields[key]}" if fields else f"{slot.path}[{key}]"
                 yield Baked("value", self._reads.places[id(value), key], value[key], operator.itemgetter(key), path)
-        elif value is None or type(value) is bool or not read.uses <= {Usage.TRUTH, Usage.NONE_TEST, Usage.TESTED}:
+        elif value is None or type(value) is bool or not read.uses <= {Role.TRUTH, Role.NONE_TEST, Role.TESTED}:
             yield Baked("value", read, value)
-        elif read.uses != {Usage.NONE_TEST}:
+        elif read.uses != {Role.NONE_TEST}:
             yield Baked(
-                "value", read, value, outcome=functools.partial(_outcomes, (*read.tests,), Usage.TRUTH in read.uses)
+                "value", read, value, outcome=functools.partial(_outcomes, (*read.tests,), Role.TRUTH in read.uses)
             )
 
     def _picked(self, sequence: Any) -> list[Any]:
@@ -172,31 +172,31 @@ class BakedSlots:
             yield Baked("value", absent, ABSENT, functools.partial(_entry, key), f"{slot.path}[{key!r}]")
         if slot.key == "state" and read is not None and self._was_filled_by_optimizer(slot, read):
             yield Baked("initialises", read)
-        if whole is None or type(whole.first) is not Outline or _is_machinery(_name(slot), None, whole):
+        if whole is None or type(whole.first) is not Sighting or _is_machinery(_name(slot), None, whole):
             return
-        before, is_counted = whole.first.contents, Usage.LENGTH in whole.uses or self._reads.whole(value) is not None
+        before, is_counted = whole.first.contents, Role.LENGTH in whole.uses or self._reads.whole(value) is not None
         if type(before) is int and before != len(value):
             # Captured code often fills a cache, or collects its results in a list that was empty.
             if before and is_counted and slot.kind is Kind.SEQUENCE:
                 yield Baked("advanced", whole, before, len, f"len({slot.path})")
         elif is_counted:
             yield Baked("length", whole, len(value), len, f"len({slot.path})")
-        elif Usage.TRUTH in whole.uses and not sites.is_library(whole.site.file):
+        elif Role.TRUTH in whole.uses and not sites.is_library(whole.site.file):
             yield Baked("length", whole, len(value), len, f"len({slot.path})", bool)
 
     def _was_filled_by_optimizer(self, slot: Slot, read: Read) -> bool:
         owner = slot.parent and slot.parent.parent
-        if owner is None or not isinstance(owner.value, torch.optim.Optimizer) or type(read.first) is not Outline:
+        if owner is None or not isinstance(owner.value, torch.optim.Optimizer) or type(read.first) is not Sighting:
             return False
         added = list(slot.value.values())[read.first.contents :] if type(read.first.contents) is int else []
-        return any(type(found := outline(state)) is Outline and found.storages & self._made for state in added)
+        return any(type(found := sighting(state)) is Sighting and found.storages & self._made for state in added)
 
     def _absent(self, entries: dict[Any, Any]) -> Iterator[tuple[Any, Read]]:
         """The keys that the program's code asked for in vain, as with `get`, `getattr` or a class's default."""
         for key in self._reads.keys.get(id(entries), ()):
             read = self._reads.places[id(entries), key]
-            if type(key) is str and key not in entries and Usage.STORED not in read.uses:
-                is_plain = type(read.first) is not Outline and not sites.is_library(read.site.file)
+            if type(key) is str and key not in entries and Role.STORED not in read.uses:
+                is_plain = type(read.first) is not Sighting and not sites.is_library(read.site.file)
                 yield from [(key, read)] if is_plain and not _is_machinery(key, read.first, read) else ()
 
     def _defaults(self, owner: Slot) -> Iterator[Baked]:

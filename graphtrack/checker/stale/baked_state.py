@@ -14,7 +14,7 @@ from graphtrack.checker.stale.places import CELL, WHOLE, place_of
 from graphtrack.checker.stale.read_walk import ReadWalk
 from graphtrack.checker.stale.reads import Read, Reads
 from graphtrack.checker.stale.stale_values import StaleValue, is_ignored
-from graphtrack.checker.stale.watches import Watch
+from graphtrack.checker.stale.watches import ValueWatch
 from graphtrack.compat import dispatcher
 from graphtrack.liveness.records import Site
 from graphtrack.observe.recorder import serial
@@ -23,7 +23,7 @@ from graphtrack.replay.guards.conditions import MISS, Run, guarded
 from graphtrack.replay.state.hints import MAX_VALUE_NBYTES
 from graphtrack.replay.state.slots import ABSENT, Kind, Slot
 
-Latest = weakref.WeakValueDictionary[Hashable, Watch]  # by path and by place, in all of a session's graphs
+Latest = weakref.WeakValueDictionary[Hashable, ValueWatch]  # by path and by place, in all of a session's graphs
 _NOWHERE = Site("<unknown>", 0)
 
 
@@ -31,7 +31,7 @@ class BakedState:
     """Steady watches are checked all at once, by `capture`'s guards. One that has changed is judged by itself."""
 
     def __init__(self, reads: Reads, observer: CheckingObserver, latest: Latest) -> None:
-        self._capture, self._steady, self._changed = observer.capture, list[Watch](), list[Watch]()
+        self._capture, self._steady, self._changed = observer.capture, list[ValueWatch](), list[ValueWatch]()
         self._holds: Run | None = None
         with dispatcher.without_modes():
             walk = ReadWalk(reads)
@@ -75,7 +75,7 @@ class BakedState:
                 (self._steady if watch.is_steady(now) else self._changed).append(watch)
 
 
-def _read_all(watches: list[Watch]) -> list[tuple[Watch, object]]:
+def _read_all(watches: list[ValueWatch]) -> list[tuple[ValueWatch, object]]:
     """Each watch with its value now. One whose object is gone is left out, and settled."""
     values = {watch: watch.now() for watch in watches}
     if lost := [watch for watch, now in values.items() if now is MISS]:
@@ -94,20 +94,20 @@ class _Watches:
     def __init__(self, walk: ReadWalk, reads: Reads, observer: CheckingObserver) -> None:
         self._walk, self._reads, self._observer, self._find = walk, reads, observer, AnchoredLookups(walk)
 
-    def __iter__(self) -> Iterator[tuple[list[Hashable], Watch]]:
+    def __iter__(self) -> Iterator[tuple[list[Hashable], ValueWatch]]:
         for slot, baked in BakedSlots(self._walk, self._reads, self._observer):
             yield self._of_slot(slot, baked)
         yield from self._of_host_tensors()
         for path, read in self._reads.draws.items():
-            yield [], Watch(path, Baked("drawn", read), None)
+            yield [], ValueWatch(path, Baked("drawn", read), None)
         for op in host_draws(self._observer.recorder):
-            yield [], Watch(f"torch.{op.name.split('.')[1]}()", Baked("drawn", _read_at(op.site)), None)
+            yield [], ValueWatch(f"torch.{op.name.split('.')[1]}()", Baked("drawn", _read_at(op.site)), None)
 
-    def _of_slot(self, slot: Slot, baked: Baked) -> tuple[list[Hashable], Watch]:
+    def _of_slot(self, slot: Slot, baked: Baked) -> tuple[list[Hashable], ValueWatch]:
         path, place = baked.path or slot.path, place_of(slot)
         if baked.cause in ("drawn", "initialises"):
-            return [], Watch(path, baked, None)
-        watch = Watch(path, baked, self._find[slot], self._find.from_owner(slot))
+            return [], ValueWatch(path, baked, None)
+        watch = ValueWatch(path, baked, self._find[slot], self._find.from_owner(slot))
         if baked.cause == "rebinds":
             watch.rebound = [self._observer.storages[key] for key in baked.kept]
         elif baked.cause == "advanced":
@@ -117,16 +117,16 @@ class _Watches:
             return [*places, (path, baked.cause)], watch
         return [], watch
 
-    def _of_host_tensors(self) -> Iterator[tuple[list[Hashable], Watch]]:
+    def _of_host_tensors(self) -> Iterator[tuple[list[Hashable], ValueWatch]]:
         tensors = (slot for slot in reversed(self._walk.snapshot.of_kind(Kind.TENSOR)) if slot.value.is_cpu)
         slots = {serial(slot.value.untyped_storage()): slot for slot in tensors}
         for found in (*host_ranges(self._observer.recorder), *self._listed(slots)):
             slot, in_place = slots.get(found.serial), Lookup(operator.call, (found.elements,))
             path, now, read = slot.path if slot else "<a CPU tensor>", found.elements(), _read_at(found.site)
             if found.is_updated:
-                yield [], Watch(path, Baked("advanced", read, ABSENT), in_place, after=now, storage=found.serial)
+                yield [], ValueWatch(path, Baked("advanced", read, ABSENT), in_place, after=now, storage=found.serial)
                 continue
-            watch = Watch(path, Baked("value", read, now), in_place, storage=found.serial)
+            watch = ValueWatch(path, Baked("value", read, now), in_place, storage=found.serial)
             is_whole = slot is not None and _extent(slot.value) == (found.start, found.end)
             if slot is not None and is_whole and self._walk.is_taken(slot) and elements(slot.value) == now:
                 # So that another tensor in its place is seen too.

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from graphtrack.observe.bytecode import Instruction, decode
 
 
-class Usage(enum.Enum):
+class Role(enum.Enum):
     OPERAND = enum.auto()  # of a call or an operator
     KEPT = enum.auto()  # in a variable, or as the result
     COMPARED = enum.auto()
@@ -45,7 +45,7 @@ class Reference(NamedTuple):
     scope: Literal["local", "cell", "global", "name"] | None
     name: str
     selectors: tuple[Selector, ...] = ()
-    use: Usage = Usage.OPERAND
+    use: Role = Role.OPERAND
     test: tuple[str, Any] | None = None  # if it is compared: the operator, and a constant or another reference
 
 
@@ -62,12 +62,12 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _ASSIGNMENTS = ("STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _NOISE = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "KW_NAMES", "COPY", "TO_BOOL", "NOT_TAKEN"}
 _USES = {
-    **dict.fromkeys(("STORE_FAST", "STORE_DEREF", "STORE_NAME", "RETURN_VALUE"), Usage.KEPT),
-    **dict.fromkeys(("GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "DICT_MERGE"), Usage.ITERATED),
-    **dict.fromkeys(("COMPARE_OP", "CONTAINS_OP"), Usage.COMPARED),
-    "IS_OP": Usage.COMPARED,
+    **dict.fromkeys(("STORE_FAST", "STORE_DEREF", "STORE_NAME", "RETURN_VALUE"), Role.KEPT),
+    **dict.fromkeys(("GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX", "LIST_EXTEND", "DICT_MERGE"), Role.ITERATED),
+    **dict.fromkeys(("COMPARE_OP", "CONTAINS_OP"), Role.COMPARED),
+    "IS_OP": Role.COMPARED,
 }
-_ARGUMENT_USES = {"len": Usage.LENGTH, "next": Usage.NEXT, "isinstance": Usage.NONE_TEST, "type": Usage.NONE_TEST}
+_ARGUMENT_USES = {"len": Role.LENGTH, "next": Role.NEXT, "isinstance": Role.NONE_TEST, "type": Role.NONE_TEST}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _MOST_NESTING, _LONGEST_KEY = 2, 8
 # By the argument of `BINARY_OP`, which is the same in every version.
@@ -97,15 +97,13 @@ def references_of(code: CodeType, file: str) -> dict[int, list[Reference]]:
             if (right := _operand(instructions, end, _MOST_NESTING)) and instructions[right[1]].op == "COMPARE_OP":
                 sign = instructions[right[1]].argument
                 tests[at], tests[end] = (sign, right[0]), (_MIRRORED[sign], reference)
-            reference = reference._replace(use=Usage.COMPARED, test=tests[at]) if at in tests else reference
+            reference = reference._replace(use=Role.COMPARED, test=tests[at]) if at in tests else reference
             if (before := instructions[at - 1]).op == "STORE_FAST" and before.offset == offset:
                 offset = instructions[at + 1].offset  # a fused instruction, which may yet assign the variable
         elif op in _STORES:
-            reference = Reference(_STORES[op], name, (), Usage.STORED)
+            reference = Reference(_STORES[op], name, (), Role.STORED)
         elif op in ("LOAD_ATTR", "STORE_ATTR") and at >= attributes_end:
-            reference = Reference(
-                None, name, (), Usage.STORED if op == "STORE_ATTR" else _use(instructions, at, at + 1)
-            )
+            reference = Reference(None, name, (), Role.STORED if op == "STORE_ATTR" else _use(instructions, at, at + 1))
         else:
             continue
         if start is None or not _ONLY_REPORTS.match(linecache.getline(file, start[0] or 0)):
@@ -120,7 +118,7 @@ def _parse(instructions: list[Instruction], first: int, nesting: int) -> tuple[R
     while use is None and (parsed := _selector(instructions, first, at, nesting)) is not None:
         selector, at = parsed
         selectors.append(selector)
-        use = Usage.STORED if instructions[at - 1].op in _ASSIGNMENTS else None
+        use = Role.STORED if instructions[at - 1].op in _ASSIGNMENTS else None
     op, name, _, _ = instructions[first]
     return Reference(_LOADS[op], name, tuple(selectors), use or _use(instructions, first, at)), at
 
@@ -188,22 +186,22 @@ def _callee(instructions: list[Instruction], first: int) -> str | None:
     return before.argument if before.op in ("LOAD_GLOBAL", "LOAD_NAME") else None
 
 
-def _use(instructions: list[Instruction], first: int, end: int) -> Usage:
+def _use(instructions: list[Instruction], first: int, end: int) -> Role:
     following = instructions[end]
     if (use := _ARGUMENT_USES.get(_callee(instructions, first) or "")) is not None:
         return use
     if following.op.endswith("_NONE") or (following.argument is None and _op_at(instructions, end + 1) == "IS_OP"):
-        return Usage.NONE_TEST
+        return Role.NONE_TEST
     if following.op.endswith(("IF_TRUE", "IF_FALSE", "_OR_POP")):
         # In `a or b` the value is the result. Since Python 3.12 it is copied for the test, and dropped if that fails.
         is_result = following.op.endswith("_OR_POP") or _op_at(instructions, end + 1) == "POP_TOP"
-        return Usage.OPERAND if is_result else Usage.TRUTH
+        return Role.OPERAND if is_result else Role.TRUTH
     if following.op in _USES:
         return _USES[following.op]
     # An operator begins where its left operand does.
     start = instructions[first].start
     consumer = next((each.op for each in instructions[end : end + 12] if each.start == start), None)
-    return Usage.COMPARED if _USES.get(consumer or "") is Usage.COMPARED else Usage.OPERAND
+    return Role.COMPARED if _USES.get(consumer or "") is Role.COMPARED else Role.OPERAND
 
 
 def _op_at(instructions: list[Instruction], at: int) -> str | None:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from graphtrack.checker.stale.expressions import Usage
+from graphtrack.checker.stale.expressions import Role
 from graphtrack.checker.stale.places import ANY_OBJECT, CELL, place_of
-from graphtrack.checker.stale.reads import Outline, Read, Reads, outline
+from graphtrack.checker.stale.reads import Read, Reads, Sighting, sighting
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe import children, frames
 from graphtrack.observe.holders import is_program
@@ -44,7 +44,7 @@ class ReadWalk(SlotWalk):
                     variables[f"{name}#{len(variables)}" if name in variables else name] = value
         for key in list(self.names.closures):  # looking for one takes a pass over all objects
             cells = (reads.places.get((CELL, name)) for name in self.names.codes[key].co_freevars)
-            if not any(read and (type(read.first) is not Outline or Usage.STORED in read.uses) for read in cells):
+            if not any(read and (type(read.first) is not Sighting or Role.STORED in read.uses) for read in cells):
                 del self.names.closures[key]
         # A variable is a surer way to an object than the closure of a function that may die with the capture.
         return self.run((), dict(sorted(variables.items(), key=lambda item: type(item[1]) is FunctionType)))
@@ -74,16 +74,16 @@ class ReadWalk(SlotWalk):
     def is_exact(self, slot: Slot, read: Read) -> bool:
         """Whether `read.first` is of this very slot. Many functions have a cell of the same name."""
         place = place_of(slot) or (ANY_OBJECT, None)
-        return self._reads.places.get(place) is read and (place[0] != CELL or Usage.STORED in read.uses)
+        return self._reads.places.get(place) is read and (place[0] != CELL or Role.STORED in read.uses)
 
     def is_replaced(self, slot: Slot, read: Read) -> bool:
         """Whether the slot has got another value since the code first read it."""
         if not self.is_exact(slot, read):
             return False
-        if type(read.first) is not Outline:
+        if type(read.first) is not Sighting:
             return not same_value(read.first, slot.value)
         # Assigning to `.data` leaves the object in its place.
-        return outline(slot.value) != read.first if slot.kind is Kind.TENSOR else read.first.identity != id(slot.value)
+        return sighting(slot.value) != read.first if slot.kind is Kind.TENSOR else read.first.identity != id(slot.value)
 
     def _read(self, parent: Slot, step: Step, place: tuple[int, Any]) -> Read | None:
         if parent is self.snapshot.kwargs:

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphtrack.checker.stale.expressions import Computed, Reference, Selector, Usage, loop_variables, references_of
+from graphtrack.checker.stale.expressions import Computed, Reference, Role, Selector, loop_variables, references_of
 from graphtrack.checker.stale.places import ANY_OBJECT, CELL, WHOLE, Place, is_indexed, select
 from graphtrack.compat import dispatcher, trace_hook
 from graphtrack.liveness.records import Site
@@ -36,11 +36,11 @@ from graphtrack.replay.state.slots import PLAIN_DICTS, is_value, same_value
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _WHOLES = (dict, *SEQUENCES, np.ndarray, Iterator, *GENERATORS)
 _METHOD_USES = {
-    **dict.fromkeys(("items", "values", "keys", "copy"), Usage.ITERATED),
-    **dict.fromkeys(("pop", "popleft"), Usage.LENGTH),
+    **dict.fromkeys(("items", "values", "keys", "copy"), Role.ITERATED),
+    **dict.fromkeys(("pop", "popleft"), Role.LENGTH),
 }
 _UNREAD = {"shape", "size", "ndim", "dtype", "nbytes", "seed", "getstate", "setstate", "get_state", "set_state"}
-_READS_ITEMS = {Usage.OPERAND, Usage.ITERATED, Usage.COMPARED}
+_READS_ITEMS = {Role.OPERAND, Role.ITERATED, Role.COMPARED}
 _COMPARABLE = (int, float, str)
 _MOST_ITEMS, _LONGEST_SLICE = 64, 4096
 _ATTRIBUTE_HOOKS = ("__getattr__", "__setattr__", "__delattr__")  # the references that run them tell all
@@ -52,20 +52,20 @@ class Read:
 
     site: Site  # of the first time
     caller: Site | None  # the program's own line, which is another if `site` is in a library
-    first: Any  # the value then; for anything but a plain value, `outline` of it
+    first: Any  # the value then; for anything but a plain value, `sighting` of it
     is_input: bool  # it was read before it was assigned
-    uses: set[Usage] = field(default_factory=set)
-    tests: set[tuple[str, Any]] = field(default_factory=set)  # for `Usage.TESTED`: operators and right operands
+    uses: set[Role] = field(default_factory=set)
+    tests: set[tuple[str, Any]] = field(default_factory=set)  # for `Role.TESTED`: operators and right operands
     varied: bool = False  # a later read found another plain value
     is_read_elsewhere: bool = False  # than at `site`
 
     def only_counts(self) -> bool:
         """Whether no op can have got the value, as with `self.calls += 1`."""
-        return not self.is_read_elsewhere and Usage.KEPT not in self.uses
+        return not self.is_read_elsewhere and Role.KEPT not in self.uses
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class Sighting:
     """Enough of an object to tell later that it has changed."""
 
     identity: int
@@ -84,13 +84,13 @@ def _storages(value: Any, depth: int = 2) -> Iterator[int]:
                 yield from _storages(item, depth - 1)
 
 
-def outline(value: Any) -> Any:
+def sighting(value: Any) -> Any:
     if is_value(value):
         return value
     if issubclass(type(value), np.ndarray):
-        return Outline(id(value), contents=value.tobytes() if value.nbytes <= MAX_VALUE_NBYTES else None)
+        return Sighting(id(value), contents=value.tobytes() if value.nbytes <= MAX_VALUE_NBYTES else None)
     is_sized = type(value) in SEQUENCES or type(value) in PLAIN_DICTS
-    return Outline(id(value), frozenset(_storages(value)), len(value) if is_sized else None)
+    return Sighting(id(value), frozenset(_storages(value)), len(value) if is_sized else None)
 
 
 class Reads:
@@ -133,7 +133,7 @@ class Reads:
         if (read := self.places.get((id(container), WHOLE))) is None:
             return None
         is_handed_over = not isinstance(container, dict) and len(self.keys[id(container)]) == 1
-        return read if Usage.ITERATED in read.uses or (is_handed_over and read.uses & _READS_ITEMS) else None
+        return read if Role.ITERATED in read.uses or (is_handed_over and read.uses & _READS_ITEMS) else None
 
     def _hook_for_call(self, frame: FrameType) -> trace_hook.Hook | None:
         if (key := id(frame.f_code)) not in self._hooks:
@@ -179,7 +179,7 @@ class Reads:
         if scope is None:
             self._note_name(frame, name, use)
             return
-        if use is Usage.STORED and not selectors and (scope == "name" or name in frame.f_code.co_cellvars):
+        if use is Role.STORED and not selectors and (scope == "name" or name in frame.f_code.co_cellvars):
             self.variables.add(name)
         place, value = _variable(frame, reference)
         for at, (is_item, key) in enumerate(selectors):
@@ -187,27 +187,27 @@ class Reads:
             if not is_item and type(key) is str:
                 self._attributes.add(key)
             found = select(value, is_item, key)
-            self._note(frame, place, value, Usage.KEPT if found else Usage.OPERAND)
+            self._note(frame, place, value, Role.KEPT if found else Role.OPERAND)
             if not is_item and id(value) not in self.owners and not issubclass(type(value), (Tensor, ModuleType)):
                 with contextlib.suppress(TypeError):
                     self.owners[id(value)] = weakref.ref(value)
             if found is None:
                 if type(key) is slice and is_indexed(value):
-                    self._note_slice(frame, value, key, use is Usage.STORED and at == len(selectors) - 1)
+                    self._note_slice(frame, value, key, use is Role.STORED and at == len(selectors) - 1)
                 else:
                     self._note_rest(frame, value, selectors[at:], use)
                 return
             place, value = found
-        if use is Usage.KEPT and self._iterated_getter is frame.f_code:
-            use = Usage.ITERATED if type(value) in SEQUENCES else use
+        if use is Role.KEPT and self._iterated_getter is frame.f_code:
+            use = Role.ITERATED if type(value) in SEQUENCES else use
         if frame.f_code.co_name == "zero_grad" and place and place[1] == "grad":
-            use = Usage.STORED  # whatever gradient it finds, it leaves none
+            use = Role.STORED  # whatever gradient it finds, it leaves none
         if place and test and type(other := _value(frame, test[1])) in _COMPARABLE and type(value) in _COMPARABLE:
-            self._note(frame, place, value, Usage.TESTED)
+            self._note(frame, place, value, Role.TESTED)
             self.places[place].tests.add((test[0], other))
         else:
             self._note(frame, place, value, use)
-        if use is not Usage.STORED and use is not Usage.KEPT and issubclass(type(value), _WHOLES):
+        if use is not Role.STORED and use is not Role.KEPT and issubclass(type(value), _WHOLES):
             self._note(frame, (id(value), WHOLE), value, use)
         elif callable(value) and _draws(value) and not sites.is_library(frame.f_code.co_filename):
             spelling = ".".join([name, *(str(key) for _, key in selectors)])
@@ -215,38 +215,38 @@ class Reads:
 
     def _note_slice(self, frame: FrameType, sequence: Any, span: slice, is_store: bool) -> None:
         for at in range(len(sequence))[span][:_LONGEST_SLICE]:
-            self._note(frame, (id(sequence), at), sequence[at], Usage.STORED if is_store else Usage.OPERAND)
+            self._note(frame, (id(sequence), at), sequence[at], Role.STORED if is_store else Role.OPERAND)
 
-    def _note_rest(self, frame: FrameType, value: Any, rest: tuple[Selector, ...], use: Usage) -> None:
+    def _note_rest(self, frame: FrameType, value: Any, rest: tuple[Selector, ...], use: Role) -> None:
         """The part of a reference that cannot be followed: a method, a property, or a key that is no plain one."""
         is_item, key = rest[0]
         cls = type(value)
         if issubclass(cls, Tensor):
             if key in ("tolist", "numpy") and value.is_cpu:  # these run no op
-                self._note(frame, (id(value), WHOLE), value, Usage.OPERAND)
+                self._note(frame, (id(value), WHOLE), value, Role.OPERAND)
             return
         if issubclass(cls, (np.ndarray, *GENERATORS)):
             if is_item or key not in _UNREAD:
-                is_store = use is Usage.STORED and len(rest) == 1
-                self._note(frame, (id(value), WHOLE), value, use if is_store else Usage.OPERAND)
+                is_store = use is Role.STORED and len(rest) == 1
+                self._note(frame, (id(value), WHOLE), value, use if is_store else Role.OPERAND)
         elif issubclass(cls, (dict, *SEQUENCES)) and not is_item:
-            self._note(frame, (id(value), WHOLE), value, _METHOD_USES.get(key, Usage.KEPT))
+            self._note(frame, (id(value), WHOLE), value, _METHOD_USES.get(key, Role.KEPT))
         elif (
             not is_item and len(rest) == 1 and type(key) is str and type(getter := getattr(cls, key, None)) is property
         ):
-            self._iterated_getter = getattr(getter.fget, "__code__", None) if use is Usage.ITERATED else None
+            self._iterated_getter = getattr(getter.fget, "__code__", None) if use is Role.ITERATED else None
         for at, (is_item, key) in enumerate(rest[1:], 2):
             if not is_item and type(key) is str:
-                self._note_name(frame, key, use if at == len(rest) else Usage.KEPT)
+                self._note_name(frame, key, use if at == len(rest) else Role.KEPT)
 
-    def _note_name(self, frame: FrameType, name: str, use: Usage) -> None:
+    def _note_name(self, frame: FrameType, name: str, use: Role) -> None:
         """An attribute of an object that is not known."""
         if not hasattr(Tensor, name):
             self._attributes.add(name)
             if not sites.is_library(frame.f_code.co_filename):
                 self._note(frame, (ANY_OBJECT, name), ABSENT, use)
 
-    def _note(self, frame: FrameType, place: Place | None, value: Any, use: Usage) -> None:
+    def _note(self, frame: FrameType, place: Place | None, value: Any, use: Role) -> None:
         if type(value) not in ATOMS:
             self.touched.add(id(value))
         if place is None:
@@ -254,14 +254,14 @@ class Reads:
         if (read := self.places.get(place)) is None:
             read = self.places[place] = _read(frame, value, use)
             self.keys[place[0]].append(place[1])
-        elif type(read.first) is not Outline:
+        elif type(read.first) is not Sighting:
             read.varied |= not same_value(read.first, value)
-            read.is_read_elsewhere |= use is not Usage.STORED and sites.site_of(frame) != read.site
+            read.is_read_elsewhere |= use is not Role.STORED and sites.site_of(frame) != read.site
         read.uses.add(use)
 
 
-def _read(frame: FrameType, value: Any, use: Usage) -> Read:
-    return Read(sites.site_of(frame), sites.site_above(frame), outline(value), use is not Usage.STORED)
+def _read(frame: FrameType, value: Any, use: Role) -> Read:
+    return Read(sites.site_of(frame), sites.site_above(frame), sighting(value), use is not Role.STORED)
 
 
 def _variable(frame: FrameType, reference: Reference) -> tuple[Place | None, Any]:

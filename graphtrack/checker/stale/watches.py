@@ -14,7 +14,7 @@ from torch import Tensor
 from graphtrack.checker.stale.anchors import Anchor
 from graphtrack.checker.stale.baked import Baked, hook_keys
 from graphtrack.checker.stale.host_tensors import Elements
-from graphtrack.checker.stale.reads import Outline, outline
+from graphtrack.checker.stale.reads import Sighting, sighting
 from graphtrack.checker.stale.stale_values import StaleValue
 from graphtrack.checker.storage_table import TrackedStorage
 from graphtrack.compat import nn_modules
@@ -32,12 +32,12 @@ class Namesakes:
     """The watches of one place, in all graphs. If they differ, the program has a graph for each value on purpose."""
 
     def __init__(self) -> None:
-        self.members: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self.members: weakref.WeakSet[ValueWatch] = weakref.WeakSet()
         self.changes = 0
 
 
 @dataclass(eq=False)
-class Watch:
+class ValueWatch:
     path: str
     baked: Baked
     lookup: Variable | None  # None for what is stale whatever the program does
@@ -94,7 +94,7 @@ class Watch:
         is_exact = self.baked.cause != "hook" and self.baked.outcome is None
         return self.guard() is not None and (same_value(self.baked.value, now) if is_exact else self.is_same(now))
 
-    def join(self, earlier: "Watch") -> None:
+    def join(self, earlier: "ValueWatch") -> None:
         """`earlier` is of another graph, and has this one's path or place."""
         differs = not self._agrees_with(earlier)
         now = earlier.now() if differs and earlier.baked.cause != "hook" else MISS
@@ -103,7 +103,7 @@ class Watch:
             self.namesakes.changes += differs
             self.changes = self.namesakes.changes
 
-    def _agrees_with(self, other: "Watch") -> bool:
+    def _agrees_with(self, other: "ValueWatch") -> bool:
         return _equal(self.baked.value, other.baked.value)
 
     def judge(self, now: Any, replays: int) -> StaleValue | None:
@@ -119,7 +119,7 @@ class Watch:
             return None
         if cause == "hook":
             return self._judge_hooks(now or {})
-        if cause == "gradient" and type(found := outline(now)) is Outline:
+        if cause == "gradient" and type(found := sighting(now)) is Sighting:
             self.storage = min(found.storages, default=None)
         is_cleared = now is None or now is ABSENT or (cause == "length" and not now)
         return None if is_cleared else self._finding(_shown(self.baked.value), _shown(now))
@@ -137,7 +137,7 @@ class Watch:
         """The program may copy the new state into the old tensor itself, or have another graph do so."""
         self.rebound = [old for old in self.rebound if not old.refilled and len(old.users) < 2]
         self.is_settled = not self.rebound
-        held = found.storages if type(found := outline(now)) is Outline else None
+        held = found.storages if type(found := sighting(now)) is Sighting else None
         return held is not None and any(old.record.id not in held for old in self.rebound)
 
     def _judge_hooks(self, hooks: Any) -> StaleValue | None:
