@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from graphtrack.checker import routes
 from graphtrack.checker.hazards import Violation, paths_by_storage
+from graphtrack.checker.route_check import compile_check
 from graphtrack.checker.routes import Route, Router
 from graphtrack.checker.storage_table import StorageTable, TrackedStorage
 from graphtrack.checker.weak_paths import WeakPaths
@@ -137,7 +138,7 @@ class Preconditions:
             elif not dependency.is_moot():
                 self._changed.append(dependency)
         watched = [route for dependency in self._steady for route in dependency.routes]
-        self._check_routes = routes.compile_check(watched)
+        self._check_routes = compile_check(watched)
         # A route that leads to the old address also shows that the storage has not moved.
         self._unrouted = [each.storage.reference for each in self._steady if not each.routes]
         self._addresses = [each.access.base for each in self._steady if not each.routes]

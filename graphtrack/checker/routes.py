@@ -1,8 +1,7 @@
 """Following a path again, to see where it leads now."""
 
-import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +10,9 @@ from torch.nn import Module
 
 from graphtrack.checker.used_names import UsedNames
 from graphtrack.checker.weak_paths import Edge, Node, OnStack, PathEnd, PathGraph
-from graphtrack.compat.address_check import AddressCheck
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.observe.children import CALL_FIELDS, Via
 from graphtrack.observe.holders import HolderSearch
-from graphtrack.observe.source import Lookup, Source
 
 _SEQUENCES = id(list), id(tuple)
 _NAMED = Via.ATTRIBUTE, Via.FIELD, Via.GLOBAL
@@ -214,20 +211,3 @@ def reanchor(routes: Iterable[Route]) -> None:
     graph = PathGraph(search)
     for route, tails in lost:
         route.reattach(tails, search, graph)
-
-
-def compile_check(routes: list[Route]) -> Callable[[], bool]:
-    """A function that tells whether each route leads to its old address, and may raise if one is broken.
-
-    It runs at every replay, so it is written out as straight-line code, in which routes share their common hops.
-    That takes half the time of a `map` over each level.
-    """
-    source, ends = Source("check_routes", miss=False), []
-    for route in routes:
-        value = Lookup(operator.call, (route.hops[0].parent.anchor,))
-        for getter, key in (getter for hop in route.hops for getter in hop.edge.getters):
-            value = Lookup(getter, (value, sys.intern(key) if type(key) is str else key))  # one constant for each text
-        ends.append(value)
-    check = source.constant(AddressCheck([route.start for route in routes]))
-    source.body.append(f"return {check}(({source.values(ends)}))")
-    return source.build()

@@ -3,11 +3,12 @@
 import weakref
 from collections.abc import Iterable
 
+import torch
 from torch import UntypedStorage
 
 from graphtrack.checker.storage_table import StorageTable, TrackedStorage, covering, is_owner
 from graphtrack.checker.weak_paths import WeakPaths
-from graphtrack.compat import dispatcher
+from graphtrack.compat.storage import Unobserved
 from graphtrack.liveness.accesses import Access
 from graphtrack.liveness.records import Op, View
 from graphtrack.liveness.spans import Spans
@@ -15,6 +16,14 @@ from graphtrack.observe.oplog import next_view_id
 from graphtrack.observe.recorder import Recorder
 
 LOWEST_ADDRESS = 1 << 32  # below it, an integer is a size
+
+
+def _is_pinned(storage: UntypedStorage) -> bool:
+    """In torch 2.11 the storage's own method warns."""
+    with Unobserved():
+        return (
+            storage.device.type == "cpu" and torch.empty(0, device="cpu", dtype=torch.uint8).set_(storage).is_pinned()
+        )
 
 
 class AddressIndex:
@@ -34,8 +43,7 @@ class AddressIndex:
                 self._insert(storage)
         if (storage := self._indexed(address)) is None:
             return None
-        with dispatcher.without_modes():
-            return storage if storage.is_cuda or storage.is_pinned() else None
+        return storage if storage.is_cuda or _is_pinned(storage) else None
 
     def _indexed(self, address: int) -> UntypedStorage | None:
         reference = self._spans.at(address)
