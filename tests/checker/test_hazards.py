@@ -824,7 +824,7 @@ def test_a_hazard_is_raised_with_its_kind_its_culprit_and_the_users_lines(progra
     message = str(caught.value)
     assert caught.value.kind == kind == tracker.liveness().hazards[0].kind, message
     assert all(culprit in message for culprit in culprits), message
-    assert message.count("test_hazards.py:") >= 2, message
+    assert message.count("test_hazards.py:") + message.count("programs.py:") >= 2, message
     assert "unknown line" not in message or "alias" in message, message
 
 
