@@ -174,6 +174,8 @@ def describe(violations: list[Violation], graph: str | None, now: Site | None) -
     lines += format_rows(_rows(first, graph, now))
     if len(names) > 1 and first.kind != "rebound":
         lines.append(f"  its other names: {quoted(names[1:])}")
+    elif not first.cause and (former := [name for name in names[1:] if name not in held_by and "<" not in name]):
+        lines.append(f"  it was also {quoted(former)}")
     if first.note:
         lines.append(f"  {first.note}")
     if first.kind == "rebound" and first.storage is not None and first.storage.reference() is not None:

@@ -524,6 +524,17 @@ def test_a_callable_that_holds_a_tensor_is_made_anew(path, bind, is_kept):
     assert f"`layer.scale.{path}`" in caught.value.message.splitlines()[0]
 
 
+@hazard("rebound", "`layer.apply.keywords['other']`", "it was also `layer.scale`")
+def a_weight_is_reloaded_with_the_partial_that_holds_it(bug):
+    layer, x = types.SimpleNamespace(scale=full(2)), full(1)
+    layer.apply, old = functools.partial(torch.mul, other=layer.scale), layer.scale
+    graph, y = graphed(lambda: layer.apply(x))
+    layer.scale = full(3) if bug else old.fill_(3)
+    layer.apply = functools.partial(torch.mul, other=layer.scale)
+    graph.replay()
+    return y
+
+
 @hazard("rebound", "Config.table")
 def a_class_attribute_is_rebound(bug):
     class Config:
