@@ -26,7 +26,7 @@ class DictUse(NamedTuple):
 WHOLE = DictUse()
 
 
-class _Table(NamedTuple):
+class _DictTable(NamedTuple):
     head: list[int]  # what has to be as it was for the others to lie where they did
     keys: list[int]  # the address of each item's key, in order
     values: list[int]
@@ -63,19 +63,19 @@ def _first_entry(keys: int) -> int:
     return keys + _INDICES + (1 << (read(keys + _SHAPE) >> 8 & 0xFF))
 
 
-def _combined(keys: int) -> _Table:
+def _combined(keys: int) -> _DictTable:
     start, has_hashes = _first_entry(keys), read(keys + _SHAPE) >> 16 & 0xFF == _GENERAL
     step = WORD * (2 + has_hashes)
     every = range(start + step - WORD, end := start + step * read(keys + _COUNT), step)
     values = [address for address in every if read(address)]  # a deleted entry keeps its place
-    return _Table([keys + _SHAPE], [at - WORD for at in values], values, has_hashes, end - keys > _SMALL_NBYTES)
+    return _DictTable([keys + _SHAPE], [at - WORD for at in values], values, has_hashes, end - keys > _SMALL_NBYTES)
 
 
-def _split(keys: int, values: int) -> _Table:
+def _split(keys: int, values: int) -> _DictTable:
     head, start = read(values), _first_entry(keys)
     order_at, count = values + WORD * (1 + (head & 0xFF)), head >> 8 & 0xFF
     order = ctypes.string_at(order_at, count)
-    return _Table(
+    return _DictTable(
         [values, *range(order_at, order_at + count, WORD)], [start + 2 * WORD * n for n in order],
         [values + WORD * (1 + n) for n in order], False, False,
     )  # fmt: skip

@@ -208,7 +208,7 @@ class Dispatcher:
                 return self._diverted(instead)
         self.budget.spend(candidates.traffic, budget.WALK)
         seen = padding.pad(args, kwargs) if padding else (args, kwargs)
-        with interrupts.Held(), uncollected():
+        with interrupts.Postponed(), uncollected():
             if not profile_hook.gets_events():
                 return self._eagerly("inside a trace function, as at a debugger's prompt, where no call can be watched")
             is_alone = not self._turns.are_others_running()
@@ -363,7 +363,7 @@ class Dispatcher:
         self, miss: _Miss, state: WarmState | None, met: Fingerprint, hints: Hints, padded: PaddedWarmup | None
     ) -> Any:
         before, real = miss.snapshot, padded.real if padded else miss.snapshot
-        with interrupts.Held(), self.history.phase("warm-up"):
+        with interrupts.Postponed(), self.history.phase("warm-up"):
             transcript = Transcript(real) if self._verify else None
             result, warmup, recorder = warm_up(hints, real, transcript, lists_ops=bool(padded and padded.is_sample))
             result = padded.cut(result, warmup) if padded else result

@@ -17,7 +17,7 @@ _set: Any = _signal.signal
 _NUMBERS = tuple(_signal.valid_signals())
 
 
-class Held:
+class Postponed:
     """While entered on the main thread, which alone gets signals, it stands in for each handler written in Python."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class Allowed:
 
     def __init__(self) -> None:
         is_main = threading.current_thread() is threading.main_thread()
-        self._held = next((held for held in map(_get, _NUMBERS) if type(held) is Held), None) if is_main else None
+        self._held = next((held for held in map(_get, _NUMBERS) if type(held) is Postponed), None) if is_main else None
 
     def __enter__(self) -> None:
         if self._held is not None:

@@ -54,7 +54,7 @@ class Verifier:
         self._history.replayed() if hints.subject.is_part else self._history.ran_eagerly("to verify a graph")
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with interrupts.Held():
+            with interrupts.Postponed():
                 result, *_ = warm_up(hints, before, real := Transcript(before))
                 if padding is not None and padding.rows < padding.size and baseline.survey is not None:
                     result = padding.cut(result, baseline.survey.cuts(padding, result, []))

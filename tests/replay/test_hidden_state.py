@@ -686,3 +686,134 @@ def test_c_objects_that_cannot_change_or_are_not_used_leave_one_graph(bench):
         return results
 
     assert bench.same(program, strict=True).stats.captures == 1
+
+
+def test_an_attribute_that_only_a_template_names_is_guarded(bench):
+    def program(wrap):
+        config = Box()
+        config.template, config.run = "{0.run.scale}", Box(2)
+        step = wrap(lambda x: x * int(config.template.format(config)))
+        before = [step(bench.vector()) for _ in range(4)]
+        config.run.scale = 3
+        return before, [step(bench.vector()) for _ in range(4)]
+
+    bench.same(program, strict=True)
+
+
+def test_a_deque_drops_items_by_its_own_bound(bench):
+    def program(wrap):
+        @wrap
+        def step(x, window):
+            window.extend([1, 2, 3])
+            return x * len(window)
+
+        return [step(bench.vector(), collections.deque(maxlen=bound)) for bound in (2, 2, 2, 2, 3, 3, 3, 3)]
+
+    bench.same(program, strict=True)
+
+
+class Tagged(str):
+    def __new__(cls, text, scale):
+        (made := super().__new__(cls, text)).scale = scale
+        return made
+
+
+class Unit(float):
+    __slots__ = ("scale",)
+
+    def __new__(cls, value, scale):
+        (made := super().__new__(cls, value)).scale = scale
+        return made
+
+
+class Caseless(str):
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return self.lower() == other.lower()
+
+
+EQUAL_BUT_DIFFERENT = {
+    "key": (lambda given: len(repr(next(iter(given)))), lambda: {1: 0}, lambda: {1.0: 0}),
+    "pair in a set": (lambda given: len(repr(given)), lambda: {(1, 2)}, lambda: {(1, 2.0)}),
+    "order of a set": (lambda given: next(iter(given)), lambda: set([8, 16]), lambda: set([16, 8])),  # noqa: C405
+    "range": (lambda given: given.stop, lambda: range(0, 3, 2), lambda: range(0, 4, 2)),
+    "text with attributes": (lambda given: given.scale, lambda: Tagged("a", 1), lambda: Tagged("a", 2)),
+    "number with slots": (lambda given: given.scale, lambda: Unit(1, 1), lambda: Unit(1, 2)),
+    "text with its own equality": (ord, lambda: Caseless("a"), lambda: Caseless("A")),
+}
+
+
+@pytest.mark.parametrize("name", EQUAL_BUT_DIFFERENT)
+def test_arguments_that_are_equal_but_differ_get_a_graph_each(bench, name):
+    read, first, second = EQUAL_BUT_DIFFERENT[name]
+    assert first() == second()
+    assert read(first()) != read(second())
+
+    def program(wrap):
+        step = wrap(lambda x, given: x * read(given))
+        return [step(bench.vector(), make()) for make in [first] * 4 + [second] * 4]
+
+    bench.same(program, strict=True)
+
+
+def test_an_argument_that_the_call_stores_into_may_later_be_its_state(bench):
+    def program(wrap):
+        defaults = {"scale": 1}
+
+        @wrap
+        def step(x, options):
+            before, options["scale"] = options["scale"], 5
+            x = x * defaults["scale"]
+            options["scale"] = before
+            return x
+
+        return [step(bench.vector(), options) for options in [{"scale": 1}] * 4 + [defaults] * 4]
+
+    bench.same(program, strict=True)
+
+
+def test_a_finalizer_that_the_call_registers_runs_for_each_call(bench):
+    def program(wrap):
+        ended = []
+
+        @wrap
+        def step(x):
+            weakref.finalize(box := Box(x + 1), ended.append, 1)
+            return box
+
+        return [step(bench.vector()).scale for _ in range(5)], len(ended)
+
+    bench.same_eagerly(program, "weakref.finalize")
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+def test_a_copy_between_arrays_that_changed_nothing_at_first_is_made_later(bench):
+    def program(wrap):
+        last = np.zeros(4, np.float32)
+
+        @wrap
+        def step(observed):
+            last[:] = observed
+            return torch.as_tensor(observed).to(bench.device) + 1
+
+        return [(step(np.full(4, value, np.float32)), last.tolist()) for value in (0, 0, 0, 0, 1, 2)]
+
+    bench.same(program, graphed=False)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+@pytest.mark.parametrize("is_given", [True, False])
+def test_an_array_that_comes_to_share_memory_with_a_written_tensor_shows_the_write(bench, is_given):
+    def program(wrap):
+        state = torch.zeros(4)
+
+        @wrap
+        def step(array, given=None):
+            (state if given is None else given).add_(1)
+            return torch.as_tensor(array).to(bench.device) * 2
+
+        arrays = [np.ones(4, np.float32)] * 4 + [state.numpy()] * 4
+        return [step(array, *[state] * is_given) for array in arrays]
+
+    bench.same(program, graphed=False)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -233,11 +234,16 @@ def test_32_inputs_and_4_outputs_take_three_device_calls_and_no_wait(cuda):
 
 
 def test_a_capture_on_the_host_lets_the_collector_free_the_functions_cycles():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
     def function(x):
-        collects[0] = gc.isenabled()
+        cycles = [weakref.ref(Cycle()) for _ in range(2 * threshold)]
+        collects[0] = any(cycle() is None for cycle in cycles)
         return x + 1
 
-    collects = [None]
+    collects, threshold = [None], gc.get_threshold()[0]
     wrapper, x = graphtrack.capture(function), torch.ones(2)
     for _ in range(4):
         wrapper(x)

@@ -215,7 +215,7 @@ class _Differentiate:
     def _run(self, edges: tuple[Any, ...], seeds: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
         activations, cuda = self._activations, self._activations.pool.cuda
         eager_on_cuda = cuda is not None and not stream_is_capturing()
-        with interrupts.Held(), contextlib.ExitStack() as stack:
+        with interrupts.Postponed(), contextlib.ExitStack() as stack:
             mode = _Uncaptured(cuda.streams if cuda and eager_on_cuda else None, passive=bool(watched_calls()))
             if eager_on_cuda or (self._part.contexts and not watched_calls()):
                 stack.enter_context(mode)

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from graphtrack.observe.source import Expr, Source, Variable, commas
-from graphtrack.replay.guards.fast_check import Place, StateCheck, WatchedRegion
+from graphtrack.replay.guards.fast_check import Nesting, StateCheck, WatchedRegion
 from graphtrack.replay.state.lookups import ARGS, KWARGS
 
 MISS = object()  # what a generated function returns for a call that is not its own
@@ -29,8 +29,8 @@ CONDITIONS = {
     "contents": "{2}({0}) == {1}",
     "type": "type({0}) is {1}",
     "length": "type({0}) is {1} and len({0}) == {2}",
-    "set": "type({0}) is {1} and {0} == {2}",
-    "set of numbers": "type({0}) is {1} and {0} == {2} and {{*map(type, {0})}} == {3}",
+    "equal": "type({0}) is {1} and {0} == {2}",
+    "members": "type({0}) is {1} and len({0}) == len({2}) and (all(map({3}, {0}, {2})) or {4}([*{0}], {2}))",
     "keys": "type({0}) is {1} and [*{0}] == {2}",
     "key ids": "type({0}) is {1} and [*map(id, {0})] == {2}",
     "absent keys": "type({0}) is {1} and {0}.keys().isdisjoint({2})",
@@ -39,6 +39,7 @@ CONDITIONS = {
     "addresses": "({rest}) == {0}",
     "distance": "{0} - {1} == {2}",
     "distinct": "len({{*map(id, ({rest}))}}) == {0}",
+    "disjoint": "{{*map(id, {0})}}.isdisjoint(map(id, {1}))",
 }
 
 
@@ -55,7 +56,7 @@ class RegionGuards(Struct, frozen=True):
     guards: tuple[Guard, ...]
     containers: tuple[Variable, ...]
     groups: tuple[Variable, ...]  # tuples of more containers
-    places: tuple[Place, ...]  # of each container
+    places: tuple[Nesting, ...]  # of each container
     values: tuple[Variable, ...]
 
 

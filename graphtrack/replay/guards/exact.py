@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from graphtrack.compat import dynamo, modes, object_layout
+from graphtrack.compat import dynamo, modes, nn_modules, object_layout
 from graphtrack.compat.address_check import AddressCheck
 from graphtrack.compat.dict_tables import WHOLE, DictUse
 from graphtrack.observe.source import Lookup, Variable
 from graphtrack.replay.guards.conditions import Guard, RegionGuards
-from graphtrack.replay.guards.fast_check import Place
+from graphtrack.replay.guards.fast_check import Nesting
 from graphtrack.replay.state.hints import contents
 from graphtrack.replay.state.lookups import ARGS, KWARGS, Lookups, address_of
 from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, is_value, same_value
@@ -38,6 +38,7 @@ class SlotUses(NamedTuple):
     padded: Collection[int] = ()  # guarded by the staging plan that their layout selects
     replaced: Collection[Slot | None] = ()  # slots whose values the call replaces
     stored_into: Collection[Slot] = ()  # the containers that it changes
+    may_store: bool = False  # its code has stores, which may have changed nothing this time
 
 
 def slot_guards(snapshot: Snapshot, find: Lookups, uses: SlotUses, vocabulary: set[str]) -> Iterator[Guard]:
@@ -62,6 +63,34 @@ def slot_guards(snapshot: Snapshot, find: Lookups, uses: SlotUses, vocabulary: s
     containers = (slot for slot in snapshot.slots if type(slot.value) in types and slot.kind in _CONTAINERS)
     if len(group := [find[slot] for slot in containers if slot.argument or slot in uses.stored_into]) > 1:
         yield Guard("distinct", (len(group), *group))
+    if uses.stored_into or uses.may_store:
+        given, kept = _lookalikes(snapshot, arguments)
+        if kept:
+            yield Guard("disjoint", tuple(Lookup("tuple", tuple(find[s] for s in each)) for each in (given, kept)))
+
+
+def _lookalikes(snapshot: Snapshot, arguments: list[Slot]) -> tuple[list[Slot], list[Slot]]:
+    """The containers among the arguments, and those in the state that a later call could pass for one of them."""
+    given = [slot for slot in arguments if slot.argument and _can_be_passed(slot)]
+    shapes, types = {*map(_shape, given)}, {type(slot.value) for slot in given}
+    alike = (s for s in snapshot.slots if type(s.value) in types and not s.argument and _can_be_passed(s))
+    kept = [s for s in alike if (shape := _shape(s))[1] is None or shape in shapes or (shape[0], None) in shapes]
+    types = {type(slot.value) for slot in kept}
+    return [slot for slot in given if type(slot.value) in types], kept
+
+
+def _can_be_passed(slot: Slot) -> bool:
+    is_namespace = (
+        slot.step == "namespace" or slot.key == "__dict__" or (slot.parent is None and slot.kind is Kind.DICT)
+    )
+    is_mutable = slot.kind in _CONTAINERS and not issubclass(type(slot.value), tuple)
+    return is_mutable and not is_namespace and slot.key not in nn_modules.BOOKKEEPING
+
+
+def _shape(slot: Slot) -> tuple[type, frozenset[object] | None]:
+    """With its keys or positions, if the guards fix those."""
+    is_whole = slot.kind in (Kind.DICT, Kind.SEQUENCE) and slot.keys is None and not slot.append_only
+    return type(slot.value), frozenset(slot.children) if is_whole else None
 
 
 def known_objects(snapshot: Snapshot) -> Iterator[tuple[weakref.ref[object], str]]:
@@ -79,18 +108,18 @@ def _region(root: Slot, find: Lookups, uses: SlotUses, inline: list[Slot]) -> Re
     _sort_out(root, uses, watched, inline)
     single, numbers, grouped = dict(watched), dict[Slot | None, int]({None: 0}), list[Guard]()
     containers, values, empties = list[Variable](), list[Variable](), list[Variable]()
-    places, more_places = list[Place](), list[Place]()
+    places, more_places = list[Nesting](), list[Nesting]()
     for slot in watched:
         if slot not in single:
             continue
         if (kind := slot.kind) not in _LEAVES:
             containers.append(find[slot])
-            places.append(Place(numbers[slot.parent], _dict_use(slot, uses, watched)))
+            places.append(Nesting(numbers[slot.parent], _dict_use(slot, uses, watched)))
             numbers[slot] = len(places)
             for guard, members in _groups(slot, find, watched) if len(slot.children) >= _EMPTY_DICTS else ():
                 grouped.append(guard)
                 (values if guard.kind == "values" else empties).append(guard.args[0])
-                more_places += [Place(numbers[slot], WHOLE)] * (0 if guard.kind == "values" else len(members))
+                more_places += [Nesting(numbers[slot], WHOLE)] * (0 if guard.kind == "values" else len(members))
                 for member in members:
                     del single[member]
         elif (kind is Kind.VALUE or (kind is Kind.IDENTITY and type(slot.value) is _BUILT_IN)) and _is_guarded(
@@ -222,17 +251,18 @@ def _dict(slot: Slot, find: Lookups) -> Guard:
         return _typed("present keys", slot, find, keys, keys.intersection(entries))
     if not entries:
         return Guard("length", (find[slot], type(entries), 0))
-    if all(map(is_value, entries)):
-        return _typed("keys", slot, find, [*entries])
-    return _typed("key ids", slot, find, [*map(id, entries)])
+    return _members(slot, find)
 
 
-def _set(slot: Slot, find: Lookups) -> Guard:
-    if type(slot.value) is set and {int, float, bool} >= (types := {*map(type, slot.value)}) > set():  # 1 == 1.0
-        return _typed("set of numbers", slot, find, slot.value.copy(), types)
-    if all(is_value(item) or issubclass(type(item), type) for item in slot.value):
-        return _typed("set", slot, find, slot.value.copy())
-    return _typed("key ids", slot, find, [*map(id, slot.value)])  # holding its items would keep them alive
+def _members(slot: Slot, find: Lookups) -> Guard:
+    """A dict's keys or a set's items, in their order."""
+    if isinstance(slot.value, bytearray):
+        return _typed("equal", slot, find, slot.value.copy())
+    if all(type(member) is str for member in slot.value):
+        return _typed("keys", slot, find, [*slot.value])
+    if all(is_value(member) or issubclass(type(member), type) for member in slot.value):  # 1 == 1.0
+        return _typed("members", slot, find, [*slot.value], operator.is_, same_value)
+    return _typed("key ids", slot, find, [*map(id, slot.value)])  # holding them would keep them alive
 
 
 _GUARDS: dict[Kind, Callable[[Slot, Lookups], Guard]] = {
@@ -242,7 +272,7 @@ _GUARDS: dict[Kind, Callable[[Slot, Lookups], Guard]] = {
     # The captured call left it as it was: either it stored the same object, or it stored nothing.
     Kind.UNREAD: lambda slot, find: Guard("id", (find[slot], id(slot.value))),
     Kind.ARRAY: lambda s, find: _typed("array layout", s, find, (s.value.shape, s.value.strides, s.value.dtype)),
-    Kind.SET: _set,
+    Kind.SET: _members,
     Kind.DICT: _dict,
     Kind.SEQUENCE: lambda s, find: (
         _typed("type", s, find) if s.append_only else _typed("length", s, find, len(s.value))

@@ -25,7 +25,7 @@ from graphtrack.replay.state.slots import is_value
 _SHORTEST_BACKOFF, _LONGEST_BACKOFF = 16, 4096
 
 
-class Place(NamedTuple):
+class Nesting(NamedTuple):
     """Of a container in its region."""
 
     parent: int  # counted from 1, with 0 for the root, which has none
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 class WatchedRegion:
     # None if the region has changed; else its containers and tensors, and its plain values.
     check: Callable[[], tuple[tuple[Any, ...], tuple[Any, ...]] | None]
-    places: tuple[Place, ...]  # of each container
+    places: tuple[Nesting, ...]  # of each container
     held: tuple[Any, ...] = ()  # while it is watched, so that no other value can take the address of one
 
     def words(self, containers: tuple[Any, ...], values: tuple[Any, ...]) -> Stages | None:

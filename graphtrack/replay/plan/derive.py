@@ -4,7 +4,7 @@ import ctypes
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from graphtrack.liveness import dataflow, ranges
 from graphtrack.liveness.planner import assign_offsets
 from graphtrack.memory import TensorMeta
 from graphtrack.memory.devices import CPU
-from graphtrack.memory.layout import span_nbytes
+from graphtrack.memory.layout import byte_range, span_nbytes
 from graphtrack.observe.recorder import serial
 from graphtrack.observe.source import Expr, Lookup
 from graphtrack.replay.guards import exact
@@ -160,6 +160,7 @@ def _slot_uses(trace: Trace, storages: _Storages) -> exact.SlotUses:
         padded={id(slot.value) for slot in storages.padded},
         replaced={slot for _, slot in trace.assigned},
         stored_into={container for container, _ in trace.assigned},
+        may_store=hints.names.may_store,
     )
 
 
@@ -199,6 +200,7 @@ def _staging_guards(trace: Trace, storages: _Storages) -> Iterator[Guard]:
             yield Guard(
                 "distance", (address_of(trace.find[other.slot]), start, other.offset_nbytes - lead.offset_nbytes)
             )
+    yield from _array_guards(trace, storages, [buffer for buffer in layout if buffer.storage in storages.written])
     starts = {buffer: buffer.lead.slot.value.data_ptr() for buffer in layout}
     if not ranges.apart([*layout.values()], *starts.values()):
         for buffer, (_, is_written, _) in layout.items():
@@ -209,6 +211,25 @@ def _staging_guards(trace: Trace, storages: _Storages) -> Iterator[Guard]:
     if any(is_written or edges for _, is_written, edges in layout.values()):
         addresses = (address_of(trace.find[buffer.lead.slot]) for buffer in layout)
         yield Guard("holds", (ranges.apart, [*layout.values()], *addresses))
+
+
+def _array_guards(trace: Trace, storages: _Storages, written: list[Buffer]) -> Iterator[Guard]:
+    """An array is read before the call's ops run, so it must not share memory with a CPU tensor that they write."""
+    kept = (storage for number, storage in storages.keepalive.items() if number in storages.written)
+    edges = ranges.union_edges((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in kept if s.device == CPU)
+    tensors = [member.slot for buffer in written if buffer.device == CPU for member in buffer.members]
+    for slot in trace.job.snapshot.of_kind(Kind.ARRAY) if edges or tensors else ():
+        if not _is_clear_of(edges, slot.value, *(each.value for each in tensors)):
+            cause = f"the numpy array `{slot.path}` shares memory with a tensor that it writes"
+            raise Obstacle(cause, "Read the tensor instead.", path=slot.path)
+        yield Guard("holds", (_is_clear_of, edges, trace.find[slot], *(trace.find[each] for each in tensors)))
+
+
+def _is_clear_of(edges: Sequence[int], array: Any, *tensors: torch.Tensor) -> bool:
+    first, reaches = array.ctypes.data, [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    start, stop = first + sum(min(r, 0) for r in reaches), first + sum(max(r, 0) for r in reaches) + array.itemsize
+    others = (byte_range(tensor) for tensor in tensors)
+    return ranges.apart([(stop - start, False, edges)], start) and all(b <= start or stop <= a for a, b in others)
 
 
 # Inputs.

@@ -39,7 +39,9 @@ def check_call(job: Job, observer: CaptureObserver, stand_ins: StandIns, askers:
     observer.cover.judge(stores=stores, takes_pointers="pointers" in seen)
     if observer.ran_mixed_graph:
         raise Obstacle("a compiled callee has both CUDA and C++ kernels", "Keep its tensors on one device.")
-    if "numpy" in seen:
+    # `kept[:] = given` calls no method of `given`, and leaves no trace where the two are equal.
+    kept = (slot.value for slot in job.snapshot.of_kind(Kind.ARRAY) if slot not in stand_ins.by_slot)
+    if "numpy" in seen or (job.hints.names.stores_items and any(array.flags.writeable for array in kept)):
         stand_ins.refuse_numpy()
     askers.check(job.warmup.work, work_of(observer.recorder.recording), ran_compiled=observer.ran_compiled)
     if (unseen := observer.unseen) is not None:

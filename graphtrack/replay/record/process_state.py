@@ -57,7 +57,7 @@ def read_without_call(readings: Readings, slots: list[Slot], own: set[str]) -> N
         for logger in (slot.value for slot in slots if type(slot.value) in loggers):
             _read_logger(readings, logger, own)
     if "np" in own or "numpy" in own or (np.ndarray in classes and any(map(_is_array_in_state, slots))):
-        readings.add(np.seterr, "np.geterr()", lambda _: " ".join(np.geterr().values()))
+        readings.add(np.seterr, "np.geterr()", lambda _: " ".join(map(str, np.geterr().values())))
     if (decimal := sys.modules.get("decimal")) and (decimal.Decimal in classes or own & {"Decimal", "getcontext"}):
         for name in ("prec", "rounding"):
             readings.add((decimal, name), f"decimal.getcontext().{name}", _field_of(decimal.getcontext, name))

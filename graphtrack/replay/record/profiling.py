@@ -222,6 +222,8 @@ class Profile:
     def _judge(self, frame: FrameType, callee: Any) -> None:
         owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
         kind = type(owner)
+        if name in ("format", "format_map") and isinstance(owner, str):
+            self.names.add_template(owner)
         if kind in _CONTAINERS:
             return
         if issubclass(kind, torch.Tensor):

@@ -62,7 +62,7 @@ _ENTRIES = {
     Purity.EFFECT: """
         builtins.breakpoint builtins.input builtins.open builtins.print
         datetime.date.today datetime.datetime.now datetime.datetime.today datetime.datetime.utcnow
-        importlib.reload pickle.dump pickle.load pickle.Pickler pickle.Unpickler
+        weakref.finalize importlib.reload pickle.dump pickle.load pickle.Pickler pickle.Unpickler
         numpy.fromfile numpy.ndarray.tofile numpy.ndarray.dump numpy.memmap numpy.lib._npyio_impl
         torch.serialization.load torch.cuda.memory torch.accelerator.memory torch.profiler.profiler
         torch.autograd.profiler.profile torch.random.initial_seed torch.cuda.random.initial_seed

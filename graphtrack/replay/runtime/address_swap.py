@@ -18,10 +18,10 @@ from graphtrack.memory.blob import blob_of
 from graphtrack.replay.runtime.cuda import streams_of
 from graphtrack.replay.runtime.locking import holding
 
-_CLAIM = "_graphtrack_claim"  # on a storage: its `Claim`, or None if it has passed that on
+_CLAIM = "_graphtrack_claim"  # on a storage: its `AddressClaim`, or None if it has passed that on
 
 
-class Claim:
+class AddressClaim:
     """Only the storage that has the address refers to it, so graphs can watch it for that storage's death."""
 
     def __init__(self, address: "CapturedAddress") -> None:
@@ -39,11 +39,11 @@ class CapturedAddress:
     """An address that graphs use. It is lost when its storage dies, which only a `Hold` prevents."""
 
     def __init__(self, storage: UntypedStorage, tensors: Sequence[Tensor]) -> None:
-        self.nbytes, self.claim = storage.nbytes(), weakref.ref(claim := Claim(self))
+        self.nbytes, self.claim = storage.nbytes(), weakref.ref(claim := AddressClaim(self))
         self._hold: Callable[[], Hold | None] = lambda: None
         self._assign(storage, tensors, claim)
 
-    def _assign(self, storage: UntypedStorage, tensors: Sequence[Tensor], claim: Claim | None) -> None:
+    def _assign(self, storage: UntypedStorage, tensors: Sequence[Tensor], claim: AddressClaim | None) -> None:
         setattr(storage, _CLAIM, claim)
         self.storage = weakref.ref(storage)
         self._tensors = [weakref.ref(tensor) for tensor in tensors if tensor.untyped_storage() is storage]
@@ -80,7 +80,7 @@ def can_move(storage: UntypedStorage) -> bool:
 
 
 def captured_address(storage: UntypedStorage, tensors: Sequence[Tensor]) -> CapturedAddress:
-    claim: Claim | None = getattr(storage, _CLAIM, None)
+    claim: AddressClaim | None = getattr(storage, _CLAIM, None)
     return (claim.address() if claim else None) or CapturedAddress(storage, tensors)
 
 

@@ -61,8 +61,10 @@ def add_native_fields(walk: "SlotWalk", slot: Slot) -> None:
 
 
 def add_built_in_fields(walk: "SlotWalk", slot: Slot) -> None:
+    # A replay repeats an `append` as such, and any other change to a deque as the items that it left.
+    may_drop_items = issubclass(type(slot.value), collections.deque) and not slot.append_only
     for base, name in _BUILT_IN_FIELDS:
-        if issubclass(type(slot.value), base) and name in walk.names.own:
+        if issubclass(type(slot.value), base) and (name in walk.names.own or may_drop_items):
             read = natives.NativeField(name, name in walk.names.assigned)
             walk.add(slot, "read", read, read(slot.value), f"{slot.path}.{name}")
 

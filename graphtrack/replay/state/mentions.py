@@ -172,6 +172,15 @@ def _note_uses(found: Mentions, instructions: list[Instruction], at: int) -> Non
         found.compared += filter(None, [_chain_from(instructions, at + 1)])
 
 
+def attributes_in(template: str) -> set[str]:
+    """Those that `str.format` would read.
+
+    >>> sorted(attributes_in("{0.run.tags[set].name}: {loss:.3f}"))
+    ['name', 'run', 'tags']
+    """
+    return {name for field in re.findall(r"\{([^{}:!]*)", template) for name in re.findall(r"\.(\w+)", field)}
+
+
 def _note_own_code(found: Mentions, code: CodeType, instructions: list[Instruction]) -> None:
     for at in range(1, len(instructions)):
         _note_uses(found, instructions, at)
@@ -179,7 +188,7 @@ def _note_own_code(found: Mentions, code: CodeType, instructions: list[Instructi
         _note_uses(found, instructions, 0)
     if "format" in code.co_names:
         templates = " ".join(c for c in code.co_consts if isinstance(c, str))
-        for name in (name for path in re.findall(r"\{\w*\.([\w.]+)", templates) for name in path.split(".")):
+        for name in attributes_in(templates):
             found.loaded.add(name)
             found.keys[name] = None
     found.finds_modules |= not {"import_module", "__import__"}.isdisjoint(code.co_names)

@@ -14,8 +14,10 @@ from graphtrack.observe.children import attribute
 from graphtrack.observe.sites import is_installed, is_library
 from graphtrack.replay.state import libraries
 from graphtrack.replay.state.lazy_uses import LazyUses
-from graphtrack.replay.state.mentions import Chain, Keys, Mentions, mentions_of, merge_keys
+from graphtrack.replay.state.mentions import Chain, Keys, Mentions, attributes_in, mentions_of, merge_keys
 from graphtrack.replay.state.readings import Readings
+
+_MUTATORS = frozenset(("update", "setdefault", "pop", "append", "extend", "insert", "clear", "setattr"))
 
 
 @dataclass(slots=True)
@@ -53,6 +55,11 @@ class Names:
         tables = self.codes, self.loaded, self.reflected, self.tagged, self.imports, self.readings.readers
         return sum(map(len, tables)) + sum(len(read) for _, read in list(self.globals.values())) + flags
 
+    @property
+    def may_store(self) -> bool:
+        """Whether the program's own code may change a container or an object that it was given."""
+        return self.stores_items or bool(self.stored) or not _MUTATORS.isdisjoint(self.own)
+
     def add(self, code: CodeType, namespace: dict[str, Any]) -> Mentions:
         mentions = mentions_of(code)
         if id(code) in self.codes:
@@ -84,6 +91,13 @@ class Names:
             if isinstance(cls := namespace.get(code.co_qualname.partition(".")[0]), type):
                 self.classes[id(cls)] = cls
         return mentions
+
+    def add_template(self, template: str) -> None:
+        """`str.format` reads the attributes that its template names."""
+        names = attributes_in(template)
+        self.loaded |= names
+        self.mentioned |= names
+        self.keys |= dict.fromkeys(names)
 
     def add_traced(self, names: set[str], namespace: dict[str, Any]) -> None:
         """`names` are those in the guards of a frame that Dynamo has compiled."""

@@ -72,6 +72,7 @@ _SCALARS = (int, float, complex, str, bytes, type(None), range, type(...), type(
 _TORCH_SCALARS = (torch.dtype, torch.device, torch.layout, torch.memory_format, np.dtype, enum.Enum)
 _COMMON: dict[type, bool] = {dict: False, collections.OrderedDict: False, set: False, list: False}
 _COMMON |= dict.fromkeys((int, float, bool, str, type(None)), True)
+_EXACT = frozenset((float, tuple, list, torch.device, torch.Size))
 
 
 def is_value(value: object) -> bool:
@@ -97,17 +98,37 @@ def same_value(one: Any, other: Any) -> bool:
         return True
     if type(one) is not type(other):
         return False
+    if type(one) is int or type(one) is str:
+        return one == other  # type: ignore[no-any-return]
+    if type(one) not in _EXACT and not _same_attributes(one, other):
+        return False
     if isinstance(one, float | np.floating):
         return bool(one == other and math.copysign(1, one) == math.copysign(1, other)) or (
             one != one and other != other
         )
-    if isinstance(one, slice):
+    if isinstance(one, slice | range):
         return same_value((one.start, one.stop, one.step), (other.start, other.stop, other.step))
     if isinstance(one, complex):
         return same_value((one.real, one.imag), (other.real, other.imag))
     if isinstance(one, tuple | list | frozenset):
         return len(one) == len(other) and all(map(same_value, one, other))
-    return bool(one == other)
+    base = next((base for base in (str, int, bytes) if isinstance(one, base)), None)  # a subclass may ignore case
+    return bool(one == other if base is None else base.__eq__(one, other))  # type: ignore[call-arg]
+
+
+def _same_attributes(one: Any, other: Any) -> bool:
+    """A subclass of `str` or `float` may carry more than its value."""
+    if isinstance(one, enum.Enum | type) or not isinstance(
+        one, int | float | complex | str | bytes | tuple | frozenset
+    ):
+        return True
+    mine, theirs = (
+        {name: attribute(each, name) for name in members(type(each))} | getattr(each, "__dict__", {})
+        for each in (one, other)
+    )
+    return mine.keys() == theirs.keys() and all(
+        value is theirs[name] or (is_value(value) and same_value(value, theirs[name])) for name, value in mine.items()
+    )
 
 
 def members_of(container: Any) -> list[Any]:
