@@ -36,3 +36,13 @@ def uncollected() -> Iterator[None]:
         yield
     finally:
         release()
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[None]:
+    """Inside `uncollected`, for the user's code."""
+    release()
+    try:
+        yield
+    finally:
+        hold()

@@ -407,6 +407,12 @@ def a_parameter_of_a_script_module(patch, device):
     return lambda x: module(x), lambda: setattr(weight, "data", kept + 1)
 
 
+@change
+def the_first_attribute_of_a_dicts_subclass(patch, device):
+    vocabulary = type("Vocabulary", (dict,), {"scale": 1, "__missing__": lambda self, word: self.scale})()
+    return lambda x: x * vocabulary["unknown"], setter(vocabulary)
+
+
 _SERIALS = itertools.count()
 
 
@@ -817,3 +823,63 @@ def test_an_array_that_comes_to_share_memory_with_a_written_tensor_shows_the_wri
         return [step(array, *[state] * is_given) for array in arrays]
 
     bench.same(program, graphed=False)
+
+
+def test_a_destructor_runs_once_for_each_object_that_a_call_returns(bench):
+    def program(wrap, keeps=True):
+        ended = []
+
+        class Lease:
+            def __init__(self, value):
+                self.value = value
+
+            def __del__(self):
+                ended.append(1)
+
+        step = wrap(lambda x: Lease(x + 1) if keeps else Box(Lease(x + 1).value))
+        return [(list(vars(step(bench.vector())).values()), len(ended)) for _ in range(6)]
+
+    bench.same_eagerly(program, "makes a `Lease` that outlives the call")
+    bench.same(functools.partial(program, keeps=False), strict=True)
+
+
+def test_renamed_fields_of_an_array_are_followed(bench):
+    def program(wrap):
+        records = np.array([(1, 2)] * 8, dtype=[("first", "f4"), ("second", "f4")])
+        step = wrap(lambda batch: torch.as_tensor(batch["first"]).to(bench.device) + 1)
+        before = [step(records) for _ in range(4)]
+        records.dtype.names = ("second", "first")
+        return before, [step(records) for _ in range(4)]
+
+    bench.same(program, strict=True)
+
+
+def test_a_numpy_scalar_raises_when_it_is_told_to(device):
+    counts = Box(np.float64(0))
+    step, x = graphtrack.capture(lambda x: x.clamp(max=float(1 / counts.scale))), torch.ones(2, device=device)
+    with np.errstate(divide="ignore"):
+        assert [step(x).tolist() for _ in range(4)] == [[1, 1]] * 4
+    assert step.stats.replays
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        step(x)
+
+
+@pytest.mark.parametrize("view", [lambda array: array[:2], torch.from_numpy], ids=["slice", "tensor"])
+@pytest.mark.parametrize("is_new", [True, False], ids=["new", "state"])
+def test_a_result_that_shares_an_arrays_memory_shows_later_writes(bench, view, is_new):
+    def program(wrap):
+        kept, seen = np.zeros(4), []
+
+        @wrap
+        def step(x):
+            array = np.zeros(4) if is_new else kept
+            return x + 1, array, view(array)
+
+        for _ in range(4):
+            _, array, shared = step(bench.vector())
+            array[0] += 1
+            seen.append(shared.tolist())
+            array[0] -= 1
+        return seen
+
+    bench.same_eagerly(program, "shares a numpy array's memory")

@@ -1,6 +1,7 @@
 """The guards which say that a later call finds in every slot what the captured call found."""
 
 import collections
+import copy
 import enum
 import operator
 import threading
@@ -254,6 +255,12 @@ def _dict(slot: Slot, find: Lookups) -> Guard:
     return _members(slot, find)
 
 
+def _array(slot: Slot, find: Lookups) -> Guard:
+    array = slot.value
+    dtype = copy.deepcopy(array.dtype) if array.dtype.names else array.dtype  # fields can be renamed in place
+    return _typed("array layout", slot, find, (array.shape, array.strides, dtype))
+
+
 def _members(slot: Slot, find: Lookups) -> Guard:
     """A dict's keys or a set's items, in their order."""
     if isinstance(slot.value, bytearray):
@@ -271,7 +278,7 @@ _GUARDS: dict[Kind, Callable[[Slot, Lookups], Guard]] = {
     Kind.SAME: lambda slot, find: Guard("same", (find[slot], find[slot.first or slot])),
     # The captured call left it as it was: either it stored the same object, or it stored nothing.
     Kind.UNREAD: lambda slot, find: Guard("id", (find[slot], id(slot.value))),
-    Kind.ARRAY: lambda s, find: _typed("array layout", s, find, (s.value.shape, s.value.strides, s.value.dtype)),
+    Kind.ARRAY: _array,
     Kind.SET: _members,
     Kind.DICT: _dict,
     Kind.SEQUENCE: lambda s, find: (

@@ -14,7 +14,7 @@ from graphtrack.compat import graphs, modes
 from graphtrack.compat.accumulators import accumulating_on_this_stream
 from graphtrack.compat.locks import new_lock
 from graphtrack.liveness import records
-from graphtrack.memory.collector import uncollected
+from graphtrack.memory.collector import collected, uncollected
 from graphtrack.memory.segments import allocator_segments, segment_records
 from graphtrack.observe.recorder import Recorder
 from graphtrack.observe.sites import thread_site
@@ -171,7 +171,8 @@ class _Capturer:
     @contextlib.contextmanager
     def _engine(self) -> Iterator[None]:
         if self.pool.cuda is None or self.cuda is None or (unseen := self.observer.unseen) is None:
-            yield
+            with collected():  # CPU ops run for real, and their garbage takes memory
+                yield
             return
         with self.pool.cuda.capture(self.cuda.graph, self.generators, self.cuda.workspaces):
             try:

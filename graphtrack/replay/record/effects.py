@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from graphtrack.compat import switches
 from graphtrack.observe import frames
 from graphtrack.observe.bytecode import Instruction, decode
-from graphtrack.observe.sites import is_library, site_at
+from graphtrack.observe.sites import is_installed, is_library, site_at
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, Obstacle, stack_of
 from graphtrack.replay.record import process_state, purity
 from graphtrack.replay.record.balance import Balance
@@ -52,6 +53,7 @@ class Effects:
 
     def __init__(self, names: Names, balance: Balance, refuse: Callable[[Obstacle], None]) -> None:
         self._readings, self._own, self._balance, self._refuse = names.readings, names.own, balance, refuse
+        self._made: list[tuple[Callable[[], object], Obstacle]] = []
 
     def refuse_call(self, name: str) -> None:
         self._refuse(_obstacle_for(name))
@@ -80,6 +82,16 @@ class Effects:
                     (str(shown.message), shown.category, shown.lineno), None
                 )
             raise
+
+    def note_made(self, frame: FrameType) -> None:
+        """`frame` is of the `__init__` of an object with a `__del__`."""
+        cls = type(made := _first_argument(frame))
+        cause = f"it makes a `{cls.__name__}` that outlives the call, and a capture's would run `__del__` once more"
+        obstacle = Obstacle(cause, "Make it outside.", stack=stack_of(frame)[:-1])
+        self._made.append((weakref.ref(made) if cls.__weakrefoffset__ else lambda: True, obstacle))
+
+    def unfinalized(self) -> list[Obstacle]:
+        return [obstacle for is_alive, obstacle in self._made if is_alive() is not None]
 
     def check_mentions(self, frame: FrameType) -> None:
         """Of the program's own code: `map(print, rows)` calls `print` with no event, and a C class has none either."""
@@ -152,6 +164,16 @@ class Effects:
         finally:
             for holder, function, _ in found:
                 _hold(holder, function)
+
+
+def _first_argument(frame: FrameType) -> object:
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def has_finalizer(frame: FrameType) -> bool:
+    """Whether a method's object has a `__del__` that is the program's own."""
+    code = getattr(getattr(type(_first_argument(frame)), "__del__", None), "__code__", None)
+    return code is not None and not (is_library(code.co_filename) or is_installed(code.co_filename))
 
 
 def concerns_settings(name: str) -> bool:

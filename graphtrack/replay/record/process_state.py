@@ -56,7 +56,8 @@ def read_without_call(readings: Readings, slots: list[Slot], own: set[str]) -> N
     if loggers := {cls for cls in classes if issubclass(cls, logging.Logger)}:
         for logger in (slot.value for slot in slots if type(slot.value) in loggers):
             _read_logger(readings, logger, own)
-    if "np" in own or "numpy" in own or (np.ndarray in classes and any(map(_is_array_in_state, slots))):
+    has_arrays = np.ndarray in classes and any(map(_is_array_in_state, slots))
+    if "np" in own or "numpy" in own or has_arrays or any(issubclass(cls, np.number) for cls in classes):
         readings.add(np.seterr, "np.geterr()", lambda _: " ".join(map(str, np.geterr().values())))
     if (decimal := sys.modules.get("decimal")) and (decimal.Decimal in classes or own & {"Decimal", "getcontext"}):
         for name in ("prec", "rounding"):

@@ -107,7 +107,7 @@ class Profile:
         self._cleanup.close()
         if present != self.hook:
             self._late.append(Obstacle("it replaces the profile hook, which shows what it calls", MOVE_OUT))
-        self._late += self.balance.settle()
+        self._late += [*self.balance.settle(), *self._effects.unfinalized()]
         del self._effects
         for obstacle in self._late if kind is None else ():
             self.note_too_late(obstacle)
@@ -167,6 +167,8 @@ class Profile:
                 self._reflective[id(code)] = mentions
             if self.names.traced:
                 self.names.add_traced(dynamo.guarded_names(code), frame.f_globals)
+        if code.co_name == "__init__" and role is None and effects.has_finalizer(frame):
+            role = "finalized"
         if not is_library(file):
             self._effects.check_mentions(frame)
         elif role in (None, "bookkeeping") and (not file.startswith("<") or file.startswith("<frozen")):
@@ -195,6 +197,8 @@ class Profile:
             inputs = given if isinstance(given := frame.f_locals["inputs"], list | tuple) else [given]
             is_plain = all(isinstance(each, torch.Tensor) for each in inputs)  # an iterator must not be used up
             self.grad_inputs = self.grad_inputs | set(map(id, inputs)) if is_plain else None
+        elif role == "finalized":
+            self._effects.note_made(frame)
         elif role == "traced":
             self.names.traced = True
         elif role == "prints":

@@ -1,6 +1,7 @@
 """The call's result and its stores, as expressions that build them again after a replay."""
 
 import collections
+import ctypes
 import functools
 import operator
 import types
@@ -78,6 +79,8 @@ class Results:
         self._returned = {*map(id, tensors_in([result]))} - self._slots.keys() - self._cut.keys()
         self._built: dict[int, Any] = {}
         self._open: set[int] = set()
+        self._arrays = [(slot.path, stand_ins.seen(slot)) for slot in log.snapshot.of_kind(Kind.ARRAY)]
+        self._over_arrays: set[int] = set()  # the storages that `from_numpy` has made
 
     def store(self, made: Assignment) -> Store:
         slot, container, is_items = made.slot, self._find[made.container], isinstance(made.key, slice)
@@ -130,7 +133,8 @@ class Results:
         if cls is types.MethodType:
             return Expr(cls, (self.build(value.__func__, path), self.build(value.__self__, path)))
         if cls is np.ndarray and not value.dtype.hasobject:
-            return Expr("method", (value.copy(), "copy"))
+            self._check_unshared(value, path)
+            return Expr("method", (value.copy("K"), "copy", "K"))
         if cls is set and is_value(frozenset(value)):
             return Expr(set, (frozenset(value),))
         if isinstance(value, tuple):
@@ -139,6 +143,14 @@ class Results:
         if cls is list:
             return Expr("list", self._items(value, path))
         return self._entries(value, path) if cls is dict else self._object(value, path)
+
+    def _check_unshared(self, array: Any, path: str) -> None:
+        """A replay gives a copy of `array`, so a later write to either would not show in the other."""
+        for other_path, other in self._arrays:
+            if np.may_share_memory(array, np.asarray(other)):
+                cause = f"`{path}` shares a numpy array's memory with `{other_path}`"
+                raise Obstacle(cause, "Copy it, or make the view outside.")
+        self._arrays.append((path, array))
 
     def _items(self, items: Iterable[Any], path: str) -> tuple[Any, ...]:
         return tuple(self.build(item, f"{path}[{at}]") for at, item in enumerate(items))
@@ -192,6 +204,10 @@ class Results:
             # A view of another output must stay one, for autograd to see a later write to either.
             made = _view(tensor, self.build(base, path), base, -int(base.storage_offset()) * base.itemsize, path)
         elif self._recorder.is_born(storage):
+            if tensor.is_cpu and not storage.resizable() and serial(storage) not in self._over_arrays:
+                self._over_arrays.add(serial(storage))
+                memory = (ctypes.c_byte * storage.nbytes()).from_address(storage.data_ptr())
+                self._check_unshared(np.asarray(memory), path)
             self.new_tensors[new := NewTensor(Window.of(tensor))] = tensor
             made = new
         elif (buffer := self._stand_ins.buffer_of(storage)) is not None:

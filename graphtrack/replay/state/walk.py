@@ -19,7 +19,7 @@ from graphtrack.memory.collector import uncollected
 from graphtrack.observe import children
 from graphtrack.observe.children import attribute
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.state import hidden, kinds, lazy, memoized, natives, roots
+from graphtrack.replay.state import hidden, kinds, lazy, libraries, memoized, natives, roots
 from graphtrack.replay.state.lazy_uses import LARGE
 from graphtrack.replay.state.mentions import APPEND, Keys, mentions_of
 from graphtrack.replay.state.names import Names
@@ -246,7 +246,8 @@ class SlotWalk:
             # Libraries tag every parameter, and each tensor's dict would have to be checked on every call.
             is_named = cls in self.names.tagged or not self.attributes.isdisjoint(attributes)
             is_named = is_named and self.follows_state
-            if slot.kind is Kind.OBJECT or (is_named if slot.kind is Kind.TENSOR else attributes):
+            may_have_some = attributes or not libraries.is_library_module(str(cls.__module__))
+            if slot.kind is Kind.OBJECT or (is_named if slot.kind is Kind.TENSOR else may_have_some):
                 self.add_instance_dict(slot)
         roots.add_region(self, cls, cls.__name__)
 
