@@ -69,6 +69,25 @@ def test_trainer_ends_with_eagers_weights(cuda, tmp_path):
     assert cuda.same(program, tolerance=1e-5).stats.replays >= 5
 
 
+def test_a_step_with_a_padding_mask_is_one_graph(cuda):
+    """The model reads its mask on the host in each warm-up, and not in a capture."""
+
+    def program(wrap):
+        model, ids = llama().to(cuda.device), torch.tensor([[2, 3, 0], [4, 5, 6]], device=cuda.device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+        @wrap
+        def step(ids):
+            optimizer.zero_grad()
+            (loss := model(input_ids=ids, attention_mask=(ids > 0).long(), labels=ids).loss).backward()
+            optimizer.step()
+            return loss.detach()
+
+        return [step(ids) for _ in range(5)]
+
+    assert not cuda.same(program, tolerance=1e-5).stats.split_calls
+
+
 def test_a_compiled_model_is_graphed(cuda):
     net, mask = llama().to(cuda.device).eval().requires_grad_(False), cuda.rows(n=4, width=4)[None, None]
     model = graphtrack.capture(torch.compile(net, backend="eager"))

@@ -15,6 +15,7 @@ from graphtrack.observe.fast_path import FastObserver
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.recorder import Recorder, next_step, serial
+from graphtrack.observe.sites import is_installed
 from graphtrack.replay.autograd.backward import BackwardSubject
 from graphtrack.replay.obstacle import MOVE_OUT, Obstacle, Obstacles, Stack
 from graphtrack.replay.record import rules
@@ -175,7 +176,8 @@ class WarmupObserver(Watcher):
                     is_obstacle = device is not None or rules.in_optimizer(sys._getframe())  # it counts on the host
                     read = rules.host_read()
                     (self.profile.obstacles if is_obstacle else self.cpu_reads).add(read)
-                    self.certain.update([read.stack] if device is not None and check is None else [])
+                    if device is not None and check is None:
+                        self._note_certain(read)
                 return
             rules.check_shape(call)
             if device is not None:
@@ -183,6 +185,11 @@ class WarmupObserver(Watcher):
                 rules.check_copy_to_host(call)
         except Obstacle as obstacle:
             self.profile.obstacles.add(obstacle.bare())
+            self._note_certain(obstacle)
+
+    def _note_certain(self, obstacle: Obstacle) -> None:
+        """A library that has asked whether the stream is capturing may take another way when it is."""
+        if not ("asks" in self.profile.seen and obstacle.site is not None and is_installed(obstacle.site.file)):
             self.certain.add(obstacle.stack)
 
     def _note_cuda(self, call: Call, tensors: list[Tensor], device: torch.device) -> None:

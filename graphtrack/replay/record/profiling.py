@@ -45,6 +45,7 @@ _LANDMARKS = {
     ("torch/autograd/__init__.py", "backward"): "backward",
     ("torch/autograd/__init__.py", "grad"): "grad",
     ("torch/_dynamo/eval_frame.py", "compile_wrapper"): "traced",
+    ("torch/cuda/graphs.py", "is_current_stream_capturing"): "asks",
     ("torch/_tensor_str.py", "_str"): "prints",
     ("torch/_tensor.py", "__dlpack__"): "exports",
     ("torch/serialization.py", "save"): "saves",
