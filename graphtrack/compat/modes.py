@@ -129,7 +129,8 @@ def without_autocast_cache(*, only_clear: bool) -> Iterator[None]:
         torch.set_autocast_cache_enabled(enabled)
 
 
-RAW = functools.partial(_C._InferenceMode, True), _C._DisableAutocast, _C.DisableTorchFunction
+inference = _C._InferenceMode  # `torch.inference_mode` with none of its Python
+RAW = functools.partial(inference, True), _C._DisableAutocast, _C.DisableTorchFunction
 
 
 @contextlib.contextmanager

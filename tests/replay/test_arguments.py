@@ -303,3 +303,12 @@ def test_arguments_nested_too_deep_or_in_a_cycle(bench, shape):
     for _ in range(3000):
         nest = [nest[0], nest]
     bench.same_eagerly(lambda wrap: [*map(wrap(lambda n: n[0] + 1), [nest] * 4)], "nested more than 64 deep")
+
+
+@pytest.mark.parametrize("view", [lambda a: a[:, ::2], lambda a: a[:, :3], lambda a: a.T], ids=["step", "cut", "T"])
+def test_an_array_with_gaps_still_has_them(bench, view):
+    def program(wrap):
+        step = wrap(lambda array: ((x := torch.as_tensor(array)).to(bench.device) + 1, x.is_contiguous()))
+        return [step(view(np.arange(24.0).reshape(3, 8) + call)) for call in range(4)]
+
+    bench.same(program, strict=True)

@@ -48,3 +48,43 @@ def test_matrix_rank_writes_its_out(bench):
         return out
 
     bench.same(lambda wrap: [*map(wrap(function), [torch.eye(3, device=bench.device)] * 4)], graphed=False)
+
+
+def test_weights_that_are_untied_at_one_address_get_a_gradient_each(bench):
+    def program(wrap):
+        first, second = (torch.nn.Linear(8, 8, bias=False).to(bench.device) for _ in range(2))
+        second.weight, net, seen = first.weight, wrap(torch.nn.Sequential(first, second)), []
+        for call in range(8):
+            if call == 4:
+                second.weight = torch.nn.Parameter(first.weight.detach())
+            net.zero_grad()
+            net(bench.rows()).sum().backward()
+            seen.append((first.weight.grad.clone(), second.weight.grad.clone()))
+        return seen
+
+    bench.same(program, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning", "ignore:The .grad attribute")
+def test_a_backward_goes_on_through_an_argument_that_is_no_longer_a_leaf(bench):
+    def program(wrap):
+        step, leaves = wrap(lambda x: x.tanh().sum().backward()), [bench.rows().requires_grad_() for _ in range(8)]
+        for call, leaf in enumerate(leaves):
+            step(leaf if call < 5 else leaf * 2)
+        return [leaf.grad for leaf in leaves]
+
+    bench.same(program)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_result_is_an_inference_tensor_where_eagers_is(bench, inside):
+    def program(wrap):
+        @wrap
+        def step(x):
+            with torch.inference_mode(inside):
+                return (y := x + 1), y[:2], x * 2
+
+        with torch.inference_mode(not inside):
+            return [[(y, y.is_inference()) for y in step(bench.vector())] for _ in range(4)]
+
+    bench.same(program, strict=True)

@@ -39,6 +39,7 @@ class SlotUses(NamedTuple):
     padded: Collection[int] = ()  # guarded by the staging plan that their layout selects
     replaced: Collection[Slot | None] = ()  # slots whose values the call replaces
     stored_into: Collection[Slot] = ()  # the containers that it changes
+    tied: Collection[int] = ()  # weights in several slots, whose gradients a new weight at one address would not share
     may_store: bool = False  # its code has stores, which may have changed nothing this time
 
 
@@ -51,6 +52,8 @@ def slot_guards(snapshot: Snapshot, find: Lookups, uses: SlotUses, vocabulary: s
     yield Guard("holds", (dynamo.global_state_check(),))
     yield from (Guard("setting", (getter, getter())) for getter in modes.getters(vocabulary))
     inline: list[Slot] = []
+    twins = (slot for slot in snapshot.of_kind(Kind.SAME) if _is_tensor(slot, uses) and slot.value.requires_grad)
+    uses = uses._replace(tied={id(slot.value) for slot in twins})
     if snapshot.regions:
         yield Guard("state", tuple(_region(root, find, uses, inline) for root in snapshot.regions))
     yield from _guards_of(inline, find, uses)
@@ -200,6 +203,8 @@ def _guards_of(slots: Collection[Slot], find: Lookups, uses: SlotUses, *, exact:
     for slot in slots:
         if not _is_guarded(slot, uses):
             continue
+        if id(slot.value) in uses.tied:
+            yield Guard("id", (find[slot], id(slot.value)))  # `swap_tensors` takes none that has a weak reference
         if not _is_tensor(slot, uses):
             yield _GUARDS[slot.kind](slot, find)
         elif id(slot.value) not in uses.padded and (first := tensors.setdefault(id(slot.value), slot)) is not slot:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphtrack.compat import autograd, dynamo, graphs
+from graphtrack.compat import autograd, dynamo, graphs, modes
 from graphtrack.memory.copies import copier
 from graphtrack.observe.source import Expr, Source, commas
 from graphtrack.replay.guards.conditions import MISS, Run, write_guards
@@ -119,7 +119,14 @@ def _write_copies(source: Source, copies: _Copies) -> None:
 
 
 def _write_allocation(source: Source, out: CopyOut) -> str:
-    """Make the new tensors. Returns the name of a tensor that starts their storage."""
+    """Make the new tensors, in the mode that the call did. Returns the name of a tensor that starts their storage."""
+    if (is_inference := out.tensors[0].is_inference) == torch.is_inference_mode_enabled():
+        return _write_tensors(source, out)
+    with source.block(f"with {source.constant(modes.inference)}({is_inference}):"):
+        return _write_tensors(source, out)
+
+
+def _write_tensors(source: Source, out: CopyOut) -> str:
     allocate, first = dynamo.allocator(out.device), out.tensors[0].window
     if not out.tensors[1:] and first.end == out.nbytes and not (first.offset or first.conj or first.neg):
         return source.define(out.tensors[0], source.value(Expr(allocate, (first.sizes, first.strides, first.dtype))))

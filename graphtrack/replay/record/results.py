@@ -41,6 +41,7 @@ class NewTensor(Variable, frozen=True):
     """A tensor on a storage that was born in the call."""
 
     window: Window
+    is_inference: bool = False
 
 
 class Output(Struct, frozen=True):
@@ -208,7 +209,7 @@ class Results:
                 self._over_arrays.add(serial(storage))
                 memory = (ctypes.c_byte * storage.nbytes()).from_address(storage.data_ptr())
                 self._check_unshared(np.asarray(memory), path)
-            self.new_tensors[new := NewTensor(Window.of(tensor))] = tensor
+            self.new_tensors[new := NewTensor(Window.of(tensor), tensor.is_inference())] = tensor
             made = new
         elif (buffer := self._stand_ins.buffer_of(storage)) is not None:
             made = self._view_of_input(tensor, buffer, path)

@@ -108,8 +108,11 @@ def narrowed_gaps(sizes: tuple[int, ...], strides: tuple[int, ...], itemsize: in
 
 
 def _array_buffer(slot: Slot) -> Buffer:
-    like = np.empty_like(slot.value, order="K")
-    return Buffer([Member(slot, 0, tuple(stride // like.itemsize for stride in like.strides))], CPU, like.nbytes)
+    array, itemsize = slot.value, slot.value.itemsize
+    if any(stride < 0 or stride % itemsize for stride in array.strides):  # torch takes no such array
+        array = np.empty_like(array, order="K")
+    strides = narrowed_gaps(array.shape, tuple(stride // itemsize for stride in array.strides), itemsize)
+    return Buffer([Member(slot, 0, strides)], CPU, extent(array.shape, strides) * itemsize)
 
 
 class StandIns:

@@ -70,8 +70,9 @@ def add_built_in_fields(walk: "SlotWalk", slot: Slot) -> None:
 
 
 def add_history(walk: "SlotWalk", slot: Slot) -> None:
-    """How a tensor argument came about, if the program's own code asks."""
-    if "is_leaf" in walk.names.own or "grad_fn" in walk.names.own:
+    """How a tensor that is new in each call came about, if a backward or the program's own code asks."""
+    names = walk.names
+    if "is_leaf" in names.own or "grad_fn" in names.own or (names.runs_backward and slot.value.requires_grad):
         walk.add(slot, "read", _IS_LEAF, slot.value.is_leaf, f"{slot.path}.is_leaf")
 
 

@@ -190,7 +190,7 @@ class SlotWalk:
             return
         if issubclass(cls, lazy.TYPES) and lazy.add(self, slot, keys, fresh=fresh):
             return
-        if slot.kind is Kind.TENSOR and slot.argument is not None:
+        if slot.kind is Kind.TENSOR and (slot.argument is not None or slot.path in self.loose):
             hidden.add_history(self, slot)
         if slot.kind is Kind.DICT:
             self.expand_dict(slot, keys if cls in PLAIN_DICTS else None, fresh)
