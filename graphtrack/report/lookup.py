@@ -61,9 +61,9 @@ def _matches(recording: Recording, wanted: str) -> Iterator[Found]:
     def used_by(fits: Callable[[Op], bool]) -> set[int | None]:
         return {storage_of[view] for op in recording.ops if fits(op) for view in op.reads + op.writes + op.aliases}
 
-    def graphs(fits: Callable[[str], bool]) -> Found:
+    def graphs(fits: Callable[[str], bool], *, warmups: bool = False) -> Found:
         chosen = [c for c in recording.captures if fits(labels[c.id]) or fits(printable(labels[c.id]))]
-        chosen = [capture for capture in chosen if not capture.warmup] or chosen
+        chosen = [capture for capture in chosen if capture.warmup == warmups] or chosen
         ids = {capture.id for capture in chosen}
         return Found(storages(used_by(lambda op: op.capture in ids)), chosen)
 
@@ -73,7 +73,8 @@ def _matches(recording: Recording, wanted: str) -> Iterator[Found]:
 
     yield named(wanted.__eq__)
     yield graphs(wanted.__eq__)
-    yield graphs(lambda name: name.startswith(f"{wanted}("))
+    yield graphs(lambda name: wanted in (f"warm-up of {name}", f"warm-up of `{name}"), warmups=True)
+    yield graphs(lambda name: name.startswith((f"{wanted}(", f"{wanted}, line")))
     if line := _LINE.fullmatch(wanted):
         here, sites = _at(line[1], int(line[2])), birth_sites(recording)
         made: set[int | None] = {view.storage for view in recording.views if here(view.made_at)}
@@ -81,7 +82,8 @@ def _matches(recording: Recording, wanted: str) -> Iterator[Found]:
         yield Found(storages(used_by(lambda op: here(op.site))))
         yield hazards(lambda hazard: wanted in hazard.message.split())
     yield hazards(lambda hazard: wanted in quoted_names(hazard))
-    yield named(lambda name: wanted in name)
+    part = re.compile(r"\[[0-9]+\]".join(map(re.escape, wanted.split("[*]"))))  # as tables join a model's layers
+    yield named(lambda name: wanted in name or part.search(name) is not None)
     yield graphs(lambda name: wanted in name)
     # What a method knew as `self.cache` is `runner.cache` to its caller, and the other way round.
     root, dot, rest = wanted.partition(".")

@@ -70,6 +70,20 @@ def test_why_finds_a_freed_tensor_in_an_older_dump_by_the_hazards_message(cli, r
         assert [story["storage"]["id"] for story in as_json(cli, "why", "run.json", wanted)["storages"]] == [5]
 
 
+def test_why_takes_the_names_that_summary_prints_for_layers_and_for_a_warm_up(served):
+    stories = as_json(served, "why", "shared.json", "runner.layers[*].weight")["storages"]
+    assert sorted(story["names"][0] for story in stories) == ["runner.layers[0].weight", "runner.layers[1].weight"]
+    assert "warm-up of decode" in served("summary", "run.json").stdout
+    for wanted in "warm-up of decode", "warm-up of `decode`":
+        assert [graph["capture"]["id"] for graph in as_json(served, "why", "run.json", wanted)["graphs"]] == [1]
+
+
+def test_why_takes_a_split_function_to_mean_the_graphs_of_its_parts(cli):
+    names = "step(x: int64[8])", "step, line 3(x: int64[8])", "step, lines 5-9", "step_twice(x: int64[8])"
+    Liveness(Recording(captures=[Capture(key, name, warmup=not key) for key, name in enumerate(names)])).save("s.json")
+    assert [graph["capture"]["id"] for graph in as_json(cli, "why", "s.json", "step")["graphs"]] == [1, 2]
+
+
 def test_why_lists_what_a_graph_needs_and_leaves(served):
     (graph,) = as_json(served, "why", "shared.json", "runner.graphs[8]")["graphs"]
     assert [entry["name"] for entry in graph["leaves"]] == ["runner.outputs[8]"]
