@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from graphtrack.liveness.records import Capture
 from graphtrack.liveness.text import format_site
 from graphtrack.memory import TensorMeta
 from graphtrack.observe.oplog import next_view_id
@@ -89,6 +90,11 @@ class CachedGraph:
             self.baseline, self.holds = None, []
             if self.on_end is not None:
                 self.on_end(why)
+
+    @property
+    def record(self) -> Capture | None:
+        """What dumps have of it, until it ends."""
+        return None if (recorder := self._recorder) is None else recorder.recording.captures[0]
 
     def recorders(self) -> list[Recorder]:
         """The capture's recorder, and one with the replays' outputs that are small views of large storages."""

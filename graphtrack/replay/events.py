@@ -1,13 +1,15 @@
 """The captures and drops of a function with its parts and backwards, for `explain()` and the `graphtrack` logger."""
 
 import collections
+import itertools
 import logging
 
+from graphtrack.liveness.records import Capture
 from graphtrack.liveness.text import printable
 from graphtrack.replay.timing import Timings
 
 logger = logging.getLogger("graphtrack")
-_REMEMBERED = 100
+_REMEMBERED, _MOST_NAMES = 100, 4096
 
 
 def count(counter: collections.Counter[str], text: str, otherwise: str) -> None:
@@ -20,14 +22,29 @@ class Events:
         self.captures: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self.drops: collections.Counter[str] = collections.Counter()  # by cause
         self._unlogged: collections.deque[tuple[str, str]] = collections.deque(maxlen=4096)
+        self._first_inputs = collections.OrderedDict[str, tuple[str, ...]]()  # of the first graph that had each name
+        self._living: set[str] = set()
 
-    def captured(self, graph: str, cause: str, entry: str) -> None:
+    def name_for(self, graph: Capture) -> str:
+        """The name that it keeps for life. An input, or else a number, tells it from earlier graphs."""
+        first = self._first_inputs.setdefault(graph.name, graph.inputs)
+        if len(self._first_inputs) > _MOST_NAMES:
+            self._first_inputs.popitem(last=False)
+        other = next((given for given in graph.inputs if given not in first), None)
+        stem = f"{graph.name[:-1]}, {other})" if other else graph.name
+        names = itertools.chain([stem], (f"{stem} #{number}" for number in itertools.count(2)))
+        self._living.add(name := next(name for name in names if name not in self._living))
+        return name
+
+    def captured(self, graph: str, cause: str, when: str) -> None:
         self.log_drops()
-        self.captures.append(printable(entry))
-        logger.info("captured %s: %s", graph, printable(cause))
+        cause = cause.removesuffix(f" ({graph.rpartition('(')[2]}")  # a signature that the name gives in full
+        self.captures.append(printable(f"{graph}{when}: {cause}"))
+        logger.info("captured `%s`: %s", printable(graph), printable(cause))
 
     def dropped(self, graph: str, cause: str) -> None:
         """A finalizer may call this, where a log handler could wait for a lock that its own thread holds."""
+        self._living.discard(graph)
         self._unlogged.append((graph, cause))
 
     def log_drops(self) -> None:
@@ -37,4 +54,4 @@ class Events:
             except IndexError:  # another thread was quicker
                 return
             count(self.drops, cause := printable(cause), "of other causes")
-            logger.info("dropped %s: %s", graph, cause)
+            logger.info("dropped `%s`: %s", printable(graph), cause)

@@ -1,6 +1,7 @@
 """`explain()`: whether it helped, then the problems, worst first, and then the graphs."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from graphtrack.replay.cache import EVICTED, RESET
 from graphtrack.replay.cached_graph import CachedGraph
 from graphtrack.replay.dispatch import Dispatcher
 from graphtrack.replay.graph_listing import list_graphs
-from graphtrack.replay.history import History
+from graphtrack.replay.history import IN_PARTS, History
 from graphtrack.replay.plan import wording
 from graphtrack.replay.runtime.pool import ReplayPool, held_nbytes
 from graphtrack.replay.split.parts import TOO_SMALL
@@ -25,7 +26,11 @@ class Explanation:
 
     dispatcher: Dispatcher
     splitter: Splitter | None
-    graphs: list[CachedGraph]  # with those of its parts and backwards
+    family: list[Dispatcher]  # with those of its parts and backwards
+
+    @property
+    def graphs(self) -> list[CachedGraph]:
+        return [graph for each in self.family for graph in each.cache.graphs()]
 
     @property
     def history(self) -> History:
@@ -51,6 +56,10 @@ class Explanation:
         eager = [f"{calls:,} {why}" for why, calls in history.eager.most_common()]
         captures = list(history.events.captures)
         parts = self.splitter.explain() if self.splitter else []
+        title = f"Parts, in {plural(history.stats.split_calls, 'split call')}:"
+        if not history.stats.split_calls:
+            title = "Parts, none of which has had a graph:"
+            parts *= full or history.eager[IN_PARTS] >= history.replays  # or else it fits one graph after all
         if not full:
             captures = [f"... {len(captures) - _FEW:,} earlier"] * bool(captures[_FEW:]) + captures[-_FEW:]
             parts = sorted(parts, key=lambda part: part.endswith(TOO_SMALL.cause)) if parts[_PARTS:] else parts
@@ -58,7 +67,7 @@ class Explanation:
         return [
             *_section("Graphs:", list_graphs(self.dispatcher.cache.graphs(), history.first_state, full=full)),
             *_section("The last replay's plan:", wording.describe(last) if last else ()),
-            *_section(f"Parts, in {plural(history.stats.split_calls, 'split call')}:", parts, None if full else _PARTS),
+            *_section(title, parts, None if full else _PARTS),
             *_section("Captures:", captures),
             *_section("Eager calls:", eager, None if full else 2 * _FEW),
         ]
@@ -106,6 +115,10 @@ class Explanation:
         found: list[tuple[float, str]] = [
             (calls, f"{plural(calls, 'call')} ran eagerly: {why}") for why, calls in history.refused.items()
         ]
+        refused = Counter[str]()
+        for backward in (each for each in self.family if not (each.history.is_whole or each.subject.is_part)):
+            refused.update(dict(backward.history.refused))  # whose lock is not held
+        found += [(calls, f"{plural(calls, 'backward')} ran eagerly: {why}") for why, calls in refused.items()]
         found += [(history.stats.calls, message) for message in history.warnings]
         for calls, obstacle in self.dispatcher.budget.problems():
             found.append((calls, obstacle.at(None).describe(f"{plural(calls, 'call')} ran eagerly")))
@@ -142,10 +155,10 @@ def _section(title: str, entries: Iterable[str], most: int | None = None) -> lis
 
 def _shortened(entry: str) -> str:
     """A segment is named after each function that it crosses, the outermost last."""
-    name, colon, rest = entry.partition(": ")
+    name = re.split(r": |\(", entry)[0]
     *inner, outermost = name.split(" and ")
     if inner[1:]:
-        entry = f"{outermost} and {len(inner)} more{colon}{rest}"
+        entry = f"{outermost} and {len(inner)} more{entry.removeprefix(name)}"
     return entry if len(entry) <= _WIDTH else entry[: _WIDTH - 4].rpartition(" ")[0] + " ..."
 
 

@@ -19,12 +19,11 @@ from graphtrack.replay.events import Events, count, logger
 from graphtrack.replay.guards.fingerprint import Digest, Fingerprint
 from graphtrack.replay.obstacle import Obstacle, Stack
 from graphtrack.replay.pickling import GainsFields
-from graphtrack.replay.plan import wording
 from graphtrack.replay.state.slots import Kind
 from graphtrack.replay.timing import Phase
 from graphtrack.replay.variation import Variation
 
-WARM_UP = "to warm up"
+WARM_UP, IN_PARTS = "to warm up", "in parts, none of which had a graph"
 _REMEMBERED = 100
 
 
@@ -106,10 +105,11 @@ class History:
         first = self.first_state = self.first_state or state
         graph.differences = dict.fromkeys(first.keys() - state.keys())
         graph.differences |= {path: digest for path, digest in state.items() if first.get(path) != digest}
-        label = printable(f"`{self.name}` ") + (wording.inputs(graph.plan) if graph.plan else "()")
-        graph.on_end = functools.partial(self.events.dropped, label)
-        when = f"capture {self.captures}, at call {self.stats.calls + 1}" if self.is_whole else self.name
-        self.events.captured(label, cause, f"{when}: {cause}")
+        name = self.name
+        if (record := graph.record) is not None:  # or else it has ended in its first replay
+            name = record.name = self.events.name_for(record)
+            graph.on_end = functools.partial(self.events.dropped, name)
+        self.events.captured(name, cause, f", at call {self.calls + 1}" * self.is_whole)
 
     def is_news(self, topic: str) -> bool:
         """Whether this is the first that the user hears of `topic`."""

@@ -206,8 +206,8 @@ class Graphed(Transparent):
             return "\n".join(explanation.summary(full=full) + explanation.details(full=full))
 
     def _explanation(self, wrappers: list["Graphed"]) -> Explanation:
-        own = (each._dispatcher for each in wrappers if each._history.events is self._history.events)
-        return Explanation(self._dispatcher, self._splitter, [graph for each in own for graph in each.cache.graphs()])
+        own = [each._dispatcher for each in wrappers if each._history.events is self._history.events]
+        return Explanation(self._dispatcher, self._splitter, own)
 
     def reset(self) -> None:
         """Drop the graphs and give their memory back. `stats` goes on counting."""

@@ -74,7 +74,7 @@ def test_a_wrappers_graphs_are_told_apart_by_the_input_that_differs():
         for _ in range(3):
             attend(x, torch.ones(length, 4, device="cuda"), scale)
     assert sorted(capture.name for capture in attend.liveness().recording.captures if not capture.warmup) == [
-        "attend(x: float32[2, 4], keys: float32[3, 4])",
+        "attend(x: float32[2, 4])",
         "attend(x: float32[2, 4], keys: float32[5, 4])",
         "attend(x: float32[2, 4], keys: float32[5, 4]) #2",
     ]

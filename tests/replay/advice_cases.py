@@ -13,6 +13,7 @@ import re
 import threading
 import types
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -199,6 +200,34 @@ def new_shapes(bench, wrap, fix):
     step = wrap(lambda ids, scale: ids * scale, **pasted(fix))
     assert not fix or "dimension 1 of `ids` goes from 2 to" in fix
     return [step(bench.rows(0, 2, n), bench.rows(1, 2, 1)) for n in range(2, 33)]
+
+
+@case("its shapes or modes seldom come back", only="cpu")
+def new_shapes_of_an_optional_argument(bench, wrap, fix):
+    step = wrap(lambda ids, mask: ids + 1 if mask is None else ids * mask, **pasted(fix))
+    assert "mask" in pasted(fix).get("buckets", {}).get("fill", ["mask"])  # with no `fill`, every tensor is padded
+    return [step(bench.rows(0, 2, n), bench.rows(1, 2, n) if n % 2 else None) for n in range(2, 33)]
+
+
+@case("its shapes or modes seldom come back", only="cpu")
+def two_sizes_with_one_range(bench, wrap, fix):
+    step = wrap(lambda source, target: (source + 1, target.sum()), **pasted(fix))
+    assert not fix or "keep the others fixed" in fix
+    sizes = [(9, 16), (16, 9), *itertools.permutations(range(10, 16), 2)]
+    return [step(bench.vector(0, m), F.pad(bench.vector(1, n), (0, (16 - n) * bool(fix)))) for m, n in sizes]
+
+
+def new_lengths(make):
+    def program(bench, wrap, fix):
+        step = wrap(lambda rows, weights: torch.as_tensor(rows) * torch.as_tensor(weights).sum(), **pasted(fix))
+        assert not fix or re.search("dimension 0 of `rows` goes from 2 to .*Make a tensor of `rows` ", fix, re.S)
+        return [step((torch.as_tensor if fix else make)(np.arange(n)), np.ones(3)) for n in range(2, 33)]
+
+    return program
+
+
+CASES["new_arrays"] = Case("its shapes or modes seldom come back", new_lengths(np.array), "cpu", True)
+CASES["new_lists"] = Case("its shapes or modes seldom come back", new_lengths(np.ndarray.tolist), "cpu", True)
 
 
 @case("its replays have not paid for its captures", only="cpu")
@@ -411,6 +440,24 @@ def thread(bench, wrap, fix):
 
     step = wrap(lambda x: (fix or run_a_thread(), x * 2)[1])
     return [(step(x), fix and run_a_thread())[0] for _ in range(4)]
+
+
+@case("thread has been in a capture", only="cpu")
+def backward_on_another_thread(bench, wrap, fix):
+    leaf, hidden = bench.vector().requires_grad_(), torch.fx.Graph()  # no walk enters torch's machinery
+
+    def run_a_thread():
+        restore = profile_hook.restorer()
+        profile_hook.install(None)
+        with ThreadPoolExecutor(1) as others:
+            hidden.done = others.submit(hidden.loss.backward)
+        restore()
+
+    forward, step = wrap(lambda x: (x * leaf).sin()), wrap(lambda x: (fix or run_a_thread(), x * 2)[1])
+    for x in vectors(bench):
+        hidden.loss = forward(x).sum()
+        step(x), fix and run_a_thread(), hidden.done.result()
+    return leaf.grad
 
 
 # Gradients.
@@ -662,6 +709,12 @@ def padded_write(bench, wrap, fix):
 @case("padding cannot be cut off")
 def padded_reshape(bench, wrap, fix):
     step = wrap(lambda x: x + 1 if fix else (x + 1).flatten(), buckets=[8])
+    return [step(x).flatten() for x in batches(bench)]
+
+
+@case("ran on padded arguments")
+def padded_reshape_in_a_real_call(bench, wrap, fix):
+    step = wrap(lambda x: x + 1 if fix else (x + 1).flatten(), buckets=[8], verify=4)
     return [step(x).flatten() for x in batches(bench)]
 
 

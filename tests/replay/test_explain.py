@@ -135,10 +135,36 @@ def test_a_split_call_gives_its_share_of_ops_and_the_remedy_for_the_rest(bench):
 
 
 def test_a_plan_that_uploads_a_pinned_tensor_is_explained(cuda):
-    step, x = graphtrack.capture(lambda x: x.to("cuda", non_blocking=True) + 1), torch.ones(8).pin_memory()
+    step = graphtrack.capture(lambda x, y, z, idle: z + x.cuda(non_blocking=True) + y[1:].cuda(non_blocking=True))
     for _ in range(4):
-        step(x)
+        step(torch.ones(8).pin_memory(), torch.ones(9).pin_memory(), cuda.vector(), cuda.vector())
     assert "all in one graph" in step.explain()
+    assert "inputs: x uploaded; y uploaded; z staged; idle not read" in step.explain()
+    assert " 32 B copied in" in step.explain()
+
+
+def test_a_backward_that_runs_eagerly_is_a_problem(bench):
+    class Read(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad * grad.sum().item())
+
+    leaf = bench.vector().requires_grad_()
+    step = graphtrack.capture(lambda x: Read.apply(x * leaf))
+    for _ in range(6):
+        step(bench.vector()).sum().backward()
+    assert re.match(r"  \d backwards ran eagerly: it reads .*\n.*grad\.sum", section(step.explain(), "Problems"))
+
+
+def test_parts_are_left_out_once_a_call_that_was_to_be_split_fits_one_graph(bench):
+    def function(x, n):
+        return work(x) * (x.sum().item() if n > 1 else 2)
+
+    step, x = graphtrack.capture(function), bench.vector()
+    step(x, 2), step(x, 2)
+    assert "Parts, none of which has had a graph:" in step.explain()
+    for _ in range(4):
+        step(x, True)
+    assert (step.stats.split_calls, "Parts" in step.explain(), "Parts" in step.explain(full=True)) == (0, False, True)
 
 
 def test_a_language_model_fits_a_screen():

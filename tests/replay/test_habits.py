@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import threading
 import types
 
@@ -34,12 +35,12 @@ def test_captures_and_drops_are_logged_with_their_causes(bench, caplog):
         step(bench.vector(n=2)), step(bench.vector(n=2))
         step.reset()
     assert [message.split(" at ")[0] for message in caplog.messages] == [
-        "captured `<lambda>` (x: float32[3]): a new signature (x: float32[3])",
-        "dropped `<lambda>` (x: float32[3]): it was the least recently used of 1 graphs",
-        "captured `<lambda>` (x: float32[2]): a new signature (x: float32[2])",
-        "dropped `<lambda>` (x: float32[2]): `held.weight` was freed",
-        "captured `<lambda>` (x: float32[2]): `held.weight` is another tensor, or has moved",
-        "dropped `<lambda>` (x: float32[2]): it was reset",
+        "captured `<lambda>(x: float32[3])`: a new signature",
+        "dropped `<lambda>(x: float32[3])`: it was the least recently used of 1 graphs",
+        "captured `<lambda>(x: float32[2])`: a new signature",
+        "dropped `<lambda>(x: float32[2])`: `held.weight` was freed",
+        "captured `<lambda>(x: float32[2])`: `held.weight` is another tensor, or has moved",
+        "dropped `<lambda>(x: float32[2])`: it was reset",
     ]
 
 
@@ -53,6 +54,24 @@ def test_logging_at_every_level_changes_nothing_and_has_the_parts_and_eager_call
         assert bench.same(program).stats.replays == 7
     assert "`read_between` ran eagerly: to warm up" in caplog.messages
     assert any(message.startswith("captured `read_between, line") for message in caplog.messages)
+
+
+def test_a_graph_has_one_name_in_the_log_in_explain_and_in_a_dump(bench, caplog):
+    step = graphtrack.capture(lambda x, keys, scale: x @ keys.t() * scale, max_graphs=3)
+    with caplog.at_level(logging.INFO, logger="graphtrack"):
+        for length, scale in [(3, 1), (5, 1), (5, 2), (7, 1), (5, 1), (3, 1)]:
+            for _ in range(3):
+                step(bench.rows(), bench.rows(0, length), scale)
+        explained = re.findall(r"^  (.*), at call", step.explain(full=True), re.M)
+    first, five, seven = (
+        f"<lambda>(x: float32[4, 8]{more})" for more in ("", *map(", keys: float32[{}, 8]".format, "57"))
+    )
+    logged = [message.split("`")[:2] for message in caplog.messages]
+    assert (
+        explained == [name for verb, name in logged if verb == "captured "] == [first, five, f"{five} #2", seven, first]
+    )
+    assert [name for verb, name in logged if verb == "dropped "] == [first, f"{five} #2"]
+    assert {graph.name for graph in step.liveness().recording.captures if not graph.warmup} == {first, five, seven}
 
 
 def test_each_call_is_a_named_range_in_the_profiler(bench):

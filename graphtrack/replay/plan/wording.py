@@ -5,6 +5,7 @@ from typing import assert_never
 from graphtrack.liveness.text import format_nbytes, plural, printable
 from graphtrack.memory import TensorMeta
 from graphtrack.observe.oplog import dtype_name
+from graphtrack.observe.source import Expr
 from graphtrack.replay.plan.replay_plan import HostOps, Input, LaunchGraph, QueueUploads, ReplayPlan, Step
 
 _MOST = 4  # entries of a list that are spelled out
@@ -17,7 +18,7 @@ def op_count(plan: ReplayPlan) -> int:
 
 
 def staged_nbytes(plan: ReplayPlan) -> int:
-    return sum(given.meta.nbytes for given in plan.inputs if given.meta.is_memory_planned)
+    return sum(given.meta.nbytes for given in plan.inputs if given.copy_in is not None or given.copy_back is not None)
 
 
 def inputs(*plans: ReplayPlan) -> str:
@@ -38,9 +39,11 @@ def describe(plan: ReplayPlan) -> tuple[str, ...]:
     """A line for each part of the plan that is not empty."""
     regions = [region for guard in plan.guards if guard.kind == "state" for region in guard.args]
     on_state = f"{sum(len(region.guards) for region in regions):,} on its state"
+    sources = [source for step in plan.steps if isinstance(step, QueueUploads) for _, source in step.uploads]
+    uploaded = {id(source.args[0] if type(source) is Expr else source) for source in sources}  # a view, or all of it
     parts = {
         "guards": [f"{len(plan.guards) - bool(regions):,} on each call", *[on_state] * bool(regions)],
-        "inputs": [f"{given.meta.path} {_fate(given)}" for given in plan.inputs],
+        "inputs": [f"{given.meta.path} {_fate(given, id(given.value) in uploaded)}" for given in plan.inputs],
         "steps": [*map(_step, plan.steps)],
         "outputs": [
             f"{o.meta.path} {'copied out' if o.meta.is_memory_planned else 'as an alias'}" for o in plan.outputs
@@ -61,10 +64,12 @@ def _tensor(metas: list[TensorMeta]) -> str:
     return f"{metas[0].path}: {dtype_name(metas[0].dtype)}[{', '.join(sizes)}]"
 
 
-def _fate(given: Input) -> str:
+def _fate(given: Input, is_uploaded: bool) -> str:
     if not given.meta.is_memory_planned:
         return "written in place" if given.is_written else "in place"
-    return "staged and copied back" if given.is_written else "not read" if given.copy_in is None else "staged"
+    if given.is_written:
+        return "staged and copied back"
+    return "staged" if given.copy_in is not None else "uploaded" if is_uploaded else "not read"
 
 
 def _step(step: Step) -> str:

@@ -19,7 +19,7 @@ from graphtrack.observe.operators import describe, tensors_in
 from graphtrack.observe.sites import is_library, site_above
 from graphtrack.replay.advice import STATIC_CACHE
 from graphtrack.replay.dispatch import Dispatcher
-from graphtrack.replay.history import History
+from graphtrack.replay.history import IN_PARTS, History
 from graphtrack.replay.obstacle import Obstacle, Obstacles, call_split
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.split.cuts import CallSite, Cut
@@ -179,7 +179,7 @@ class Splitter:
             if tally.graphed_ops:
                 self._history.replayed_in_parts(captured=tally.captured)
             else:
-                self._history.ran_eagerly("in parts, none of which had a graph")
+                self._history.ran_eagerly(IN_PARTS)
             if tally.budget is not None and self._losses >= _MOST_LOSSES:
                 tally.budget.warn(self._history)
 
