@@ -52,7 +52,8 @@ def calls_between(code: CodeType, start: int, end: int) -> list[tuple[int, bool]
         elif "JUMP" in op or op == "FOR_ITER":
             if argument <= offset and last < first:
                 break
-            joins_at = max(joins_at, argument)
+            if last < first or argument <= end:  # else the frame would not have come to `end`
+                joins_at = max(joins_at, argument)
         elif op.startswith((*_RETURNS, "RAISE", "RERAISE")) and offset >= joins_at:
             return []  # so an exception led here
     return found

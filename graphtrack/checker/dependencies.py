@@ -130,7 +130,14 @@ class DependencyFinder:
             names = [f"{self._router.route(weights[0]).path}.to(torch.{first.dtype})"]
             note = "autocast caches such casts only until its block ends: pass it `cache_enabled=False`"
         tracked.note_paths(names, watched)
-        return Dependency(tracked, first, end, names, watched, note=note)
+        fills_it = _writes_every_element(first) and (first.start, first.end) == (start, end)
+        is_scratch = fills_it and accesses[-1].reads and not accesses[-1].writes
+        return Dependency(tracked, first, end, names, watched, note=note, is_scratch=is_scratch)
+
+
+def _writes_every_element(access: Access) -> bool:
+    is_sparse = not access.op.startswith("aten.") or any(word in access.op for word in ("index", "mask", "scatter"))
+    return access.writes and not access.reads and not is_sparse
 
 
 def _without_shared_cells(ends: list[PathEnd]) -> list[PathEnd]:

@@ -21,6 +21,8 @@ from graphtrack.observe.observer import Call, Interceptor, Observer, is_composit
 from graphtrack.observe.operators import tensors_in
 from graphtrack.observe.recorder import storage_of
 
+_SUMS = frozenset({"aten.add_.Tensor", "aten.add.Tensor", "aten._foreach_add_.List"})
+
 
 def _under(observer: Observer, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dispatcher.insert(observer, 0)
@@ -113,12 +115,16 @@ class EagerWatcher(Interceptor):
 
     def _check_accumulation(self, call: Call) -> Violation | None:
         """Autograd keeps the first gradient that it is given as `.grad`, and adds the next one to it."""
-        if call.name != "aten.add_.Tensor" or len(call.reads) != 2:
+        if call.name not in _SUMS or len(call.reads) % 2:
             return None
-        tracked, total = self._session.storage_table.find(storage_of(call.reads[0])), call.reads[0]
-        if tracked is None or tracked.filler is None or storage_of(call.reads[1]) is not tracked.reference():
+        pairs = zip(call.reads, call.reads[len(call.reads) // 2 :], strict=False)
+        return next(filter(None, (self._check_sum(call, *pair) for pair in pairs)), None)
+
+    def _check_sum(self, call: Call, total: Tensor, term: Tensor) -> Violation | None:
+        tracked = self._session.storage_table.find(storage_of(total))
+        if tracked is None or tracked.filler is None or storage_of(term) is not tracked.reference():
             return None
-        if byte_range(total) != byte_range(call.reads[1]) or tracked in self._not_gradients:
+        if byte_range(total) != byte_range(term) or tracked in self._not_gradients:
             return None
         held = (names for _, gradient, names in held_gradients() if storage_of(gradient) is tracked.reference())
         if (names := next(held, None)) is None:
@@ -134,7 +140,7 @@ class EagerWatcher(Interceptor):
                 table.note_move(storage)
                 if call.touches_bytes:
                     updated = any(read is tensor for read in reads)
-                    tracked.note_refill(table.replays, copied=bool(reads) and not updated)
+                    tracked.note_refill(table.replays, [] if updated else reads)
                     if tracked.followers:
                         is_fed = any(read is not tensor for read in reads)
                         use: EagerUse = "feeds" if is_fed else "updates" if reads else "fills"

@@ -25,6 +25,7 @@ from graphtrack.observe import sites
 _BINDINGS = frozenset({"cuda", "cupy", "cupy_backends", "pycuda", "tvm_ffi", "_cffi_backend"})
 _NO_EXTENSIONS = sys.stdlib_module_names | {"torch", "triton", "numpy"}
 _QUEUES_WORK = re.compile(r"(cu|cuda)(Launch|Mem(cpy|set)\w*Async)")
+_HINTS_AT_WORK = re.compile(r"launch|memcpy|memset", re.I)  # a program may have its own name for those
 _REST_OF_THE_API = re.compile(r"(cu|cuda|nvrtc|nvml|nvtx)[A-Z]")
 
 
@@ -99,8 +100,8 @@ def _described(frame: FrameType, index: int, name: str, expression: CallExpressi
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_work(names: tuple[str, ...]) -> bool:
-    return any(map(_QUEUES_WORK.match, names))
+def _names_work(*names: tuple[str, ...]) -> bool:
+    return any(_HINTS_AT_WORK.search(name) for some in names for name in some)
 
 
 class CallWatcher:
@@ -193,7 +194,7 @@ class CallWatcher:
                 self._leave_extension(listener, frame, argument.__name__)
 
     def _is_in_foreign_call(self, listener: CallListener, frame: FrameType) -> bool:
-        if not (listener.has_pointers() or _names_work(frame.f_code.co_names)):
+        if not (listener.has_pointers() or _names_work(frame.f_code.co_names, frame.f_code.co_freevars)):
             return False
         return _foreign_call(frame, call_sites.index_at(frame.f_code, frame.f_lasti)) is not None
 
@@ -212,7 +213,7 @@ class CallWatcher:
         if start is None or start.frame != id(frame) or start.code is not code:
             if has_nodes:
                 listener.note_nodes(frame, sites.site_of(frame))
-        elif has_nodes or listener.has_pointers() or _names_work(code.co_names):
+        elif has_nodes or listener.has_pointers() or _names_work(code.co_names, code.co_freevars):
             calls = call_sites.calls_between(code, start.offset, frame.f_lasti)
             foreign = {call: is_sure for at, is_sure in calls if (call := _foreign_call(frame, at))}
             if has_nodes:

@@ -59,9 +59,9 @@ class ForeignNodes:
         self._counter = graph_nodes.counter(self._stream)
         self._pointers: dict[int, _TakenAddress] = {}  # the latest at each address
         self._taken: set[int] = set()  # their storages
-        self._recent: dict[
-            _TakenAddress, list[tuple[int, int]]
-        ] = {}  # since the last op or node, with the top of the stack
+        # Those taken since the last op or node, each with the top of the stack, and whether a tensor had no elements.
+        self._recent: dict[_TakenAddress, list[tuple[int, int]]] = {}
+        self._has_empty_tensor = False
         self._blank: set[int] = set()  # from `empty`, and not written since
         self._declared: list[set[int]] = []  # the arguments of the custom operators that are running
         self._doubtful: list[_Word] = []
@@ -102,7 +102,7 @@ class ForeignNodes:
 
     def note_op(self, written: set[int]) -> None:
         self._blank -= written
-        self._recent.clear()
+        self._recent, self._has_empty_tensor = {}, False
         self.missed.note_op()
 
     def note_pointer(self, tensor: Tensor, frame: FrameType) -> None:
@@ -110,6 +110,7 @@ class ForeignNodes:
             return
         with dispatcher.without_torch_function():
             if (storage := storage_of(tensor)) is None or not tensor.numel():
+                self._has_empty_tensor |= storage is not None
                 return
             layout = dtype_name(tensor.dtype), tuple(tensor.shape)
             pointer = _TakenAddress(weakref.ref(storage), *byte_range(tensor), *layout)
@@ -122,6 +123,9 @@ class ForeignNodes:
     def note_idle_call(self, call: ForeignCall, given: set[int] | None = None) -> None:
         stream = torch.cuda.current_stream().cuda_stream
         if self._known_ops or self.count_nodes() is None or graph_nodes.is_other_graph(self._stream, stream):
+            return
+        if self._has_empty_tensor and not call.name.startswith(("cuLaunch", "cudaLaunch")):
+            self._recent, self._has_empty_tensor = {}, False  # it had nothing to do
             return
         taken = [each for each, stack in self._recent.items() if call.takes(each.start, stack)]
         taken = taken or (list(self._recent) if call.queues_work else [])  # it may have got them packed
@@ -138,7 +142,7 @@ class ForeignNodes:
         with dispatcher.without_torch_function():
             storages = {key for node in nodes if node is not None and node.name for key in self._record(node, site)}
         self.missed.note_nodes(None if None in nodes else storages)
-        self._recent.clear()
+        self._recent, self._has_empty_tensor = {}, False
 
     def finish(self, router: Router) -> None:
         """Judge the doubtful words, now that all the names in the captured code are known."""

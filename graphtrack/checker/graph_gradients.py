@@ -57,6 +57,7 @@ class GraphGradients:
         self.is_fed = False  # the program computes into these tensors too
         self._replays_at_step: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._replays_at_zeroing: int | None = None  # unless an eager op has used them since
+        self._latest_zeroing: int | None = None  # the same, used or not
         self._lost_a_replay = False
         writes = {key: found for key, used in uses.items() if (found := [each for each in used if each.writes])}
         for leaf, gradient, names in held_gradients():
@@ -80,7 +81,21 @@ class GraphGradients:
     def note_eager(self, use: EagerUse, start: int, end: int) -> None:
         self.is_fed |= use == "feeds"
         self._lost_a_replay = use != "fills" and self._has_lost_a_replay()
-        self._replays_at_zeroing = self.capture.replays if use == "fills" else None
+        replays, self._replays_at_zeroing = self.capture.replays, None
+        if use == "fills":
+            self._replays_at_zeroing = self._latest_zeroing = replays
+        elif use == "feeds" and self._latest_zeroing == replays:
+            self._replays_at_zeroing = replays - 1  # an eager backward pass counts as a first replay
+
+    def check_reader(self) -> list[Violation]:
+        """Another graph, such as that of the optimizer's step, is about to read them."""
+        is_lost = self._are_results and self._has_lost_a_replay()
+        return self._violations(list(self.by_leaf.values())[:1], "not_accumulated") if is_lost else []
+
+    def note_reader(self, zeroes: bool) -> None:
+        self._lost_a_replay, self._replays_at_zeroing = False, None
+        if zeroes:
+            self.note_eager("fills", 0, 0)
 
     def note_step(self, optimizer: Any) -> bool:
         """Returns whether the graph was replayed since the optimizer's last step."""
@@ -119,6 +134,18 @@ class GraphGradients:
 def _is_consumed(accesses: list[Access]) -> bool:
     """An update in place is a read, and then an access that reads and writes."""
     return sum(not each.writes for each in accesses) > sum(each.reads and each.writes for each in accesses)
+
+
+def gradients_read(
+    tracked: dict[int, TrackedStorage], uses: dict[int, list[Access]]
+) -> weakref.WeakKeyDictionary[GraphGradients, bool]:
+    """Those of earlier graphs that a graph reads, each with whether it then zeroes them."""
+    found = weakref.WeakKeyDictionary[GraphGradients, bool]()
+    for key, used in uses.items():
+        for follower in (reference() for reference in tracked[key].followers if used[0].reads):
+            if isinstance(follower, GraphGradients):
+                found[follower] = "zero" in used[-1].op
+    return found
 
 
 class OptimizerSteps:

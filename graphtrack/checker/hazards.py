@@ -46,7 +46,7 @@ _KEEP_GRADIENTS = (
 )
 _CAUSES: dict[Cause, _Wording] = {
     "missed_launch": _Wording(
-        "{op}{on_name} added nothing to {graph}, so it ran on a stream that is not part of the capture.",
+        "{op}{on_name} added nothing to {graph}, so it failed or ran on a stream that is not part of the capture.",
         "launched",
         "capture",
         "Launch on `torch.cuda.current_stream().cuda_stream`, and not on stream 0 or one that was looked up earlier.",
@@ -76,7 +76,7 @@ _CAUSES: dict[Cause, _Wording] = {
         "Give `.grad` a tensor of its own before the first backward pass, or set it to `None` before each one.",
     ),
     "not_accumulated": _Wording(
-        "{name} is the buffer of {graph}, so each replay since it was zeroed wrote over the one before.",
+        "{name} is the buffer of {graph}, so each replay since it was zeroed wrote over the gradient before it.",
         "captured",
         "step",
         "To add up gradients, give each parameter a `.grad` of zeros before the capture.",

@@ -13,7 +13,7 @@ from graphtrack.checker.hazards import Violation, paths_by_storage
 from graphtrack.checker.route_check import compile_check
 from graphtrack.checker.routes import Route, Router
 from graphtrack.checker.storage_table import StorageTable, TrackedStorage
-from graphtrack.checker.weak_paths import WeakPaths
+from graphtrack.checker.weak_paths import Node, WeakPaths
 from graphtrack.compat import dispatcher
 from graphtrack.liveness.accesses import Access
 from graphtrack.memory.layout import byte_range
@@ -40,6 +40,7 @@ class Dependency:
     remains: Callable[[], bool] = never  # whether the memory is there, even though the storage may be dead
     foreign: bool = False  # the memory can go while the storage lives, so `remains` is asked at each replay
     note: str = ""  # on why it is freed
+    is_scratch: bool = False  # the graph fills it first and reads it last
     variables_are_gone: bool = False  # those that held it during the capture
 
     def is_steady(self) -> bool:
@@ -159,12 +160,22 @@ class Preconditions:
                 dependency.routes = [
                     each for each in dependency.routes if not (each.is_late and each.leads_elsewhere())
                 ]
-        violations = filter(None, map(self._judge, self._changed))
+        leftovers = self._leftovers()
+        violations = filter(None, (self._judge(dependency, leftovers) for dependency in self._changed))
         return sorted(violations, key=lambda violation: violation.kind)  # freed, moved, rebound
 
-    def _judge(self, dependency: Dependency) -> Violation | None:
+    def _leftovers(self) -> set[Node]:
+        """Objects that describe some eager call now: the program fed the graph, and not from what they hold."""
+        return {
+            route.hops[-1].parent
+            for dependency in self._changed
+            for route in dependency.routes
+            if dependency.storage.bypassed.get(route.path) is False and not route.hops[-1].edge.in_module
+        }
+
+    def _judge(self, dependency: Dependency, leftovers: set[Node]) -> Violation | None:
         access, storage = dependency.access, dependency.storage.reference()
-        now = {route: route.follow() for route in dependency.routes}
+        now = {route: route.follow() for route in dependency.routes if route.hops[-1].parent not in leftovers}
         rebound = [route for route, tensor in now.items() if self._is_rebound(dependency, route, tensor)]
         late = [route for route in now if route.is_late]
         names = list(dict.fromkeys([*(route.path for route in rebound), *dependency.names, *(r.path for r in late)]))
@@ -175,7 +186,8 @@ class Preconditions:
         ):
             return Violation("moved", dependency.storage, access, names)
         # With no telling which path the captured code took, one that still leads there may be it.
-        holds = {route.is_late for route, tensor in now.items() if routes.address_of(tensor) == route.start}
+        whole = (route for route in now if not route.is_late or route.end >= dependency.end)
+        holds = {route.is_late for route in whole if routes.address_of(now[route]) == route.start}
         rebound = [route for route in rebound if route.taken or route.is_late not in holds]
         if any(not route.is_late or _has_no_variable(dependency) for route in rebound):
             return Violation("rebound", dependency.storage, access, names)
@@ -192,6 +204,10 @@ class Preconditions:
             return False  # more or fewer of the same bytes; a window that has slid on is another matter
         if route.path in old.bypassed or (old.refilled and (route.doubtful or not (route.taken or route.is_late))):
             return False  # the program feeds the old tensor, so it knows
+        if dependency.is_scratch and end - start > route.end - route.start:
+            return False  # a workspace has grown, and the old one is kept for the graph
+        if old.filler is not None and route.path.endswith(".grad"):
+            return False  # a captured step takes another graph's gradients, whatever eager passes leave in `.grad`
         other = self._table.live.get(storage)
         other = other and (other if other.users else other.owner)
         return other is None or other.users <= {self._capture}

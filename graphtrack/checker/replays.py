@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from graphtrack.checker.captures import CheckingObserver
 from graphtrack.checker.dependencies import DependencyFinder
-from graphtrack.checker.graph_gradients import GraphGradients
+from graphtrack.checker.graph_gradients import GraphGradients, gradients_read
 from graphtrack.checker.graph_names import GraphName
 from graphtrack.checker.hazards import Violation
 from graphtrack.checker.pointer_tables import PointerTable
@@ -49,6 +49,7 @@ class CheckedGraph:
         self._follow_fills(in_order, tracked, name)
         tables = (PointerTable(use, observer.used, pool, self._capture) for use in observer.tables.found())
         self._tables = [table for table in tables if table.start(observer.used, finder)]
+        self._gradients_read = gradients_read(tracked, uses) or None
         gradients = GraphGradients(observer.capture, tracked, uses) if observer.ran_backward else None
         self.gradients = gradients if gradients is not None and gradients.by_leaf else None
 
@@ -88,6 +89,8 @@ class CheckedGraph:
             violations += table.check()
         if self.gradients is not None:
             violations += self.gradients.check_replay()
+        if self._gradients_read is not None:
+            violations += [found for gradients in self._gradients_read for found in gradients.check_reader()]
         if self._reads and (state := [pool.writes.state() for pool in self._read_pools]) != self._passed:
             spoiled = [found for read in self._reads if (found := self._judge(*read))]
             self._passed = None if spoiled else state
@@ -106,5 +109,8 @@ class CheckedGraph:
     def note_replay(self) -> None:
         while self._fills:
             self._fills.pop().is_filled = True
+        if self._gradients_read is not None:
+            for gradients, zeroes in self._gradients_read.items():
+                gradients.note_reader(zeroes)
         for pool, left in self._left.items():
             pool.writes.write(self._capture, left)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from graphtrack.checker.routes import Route
 from graphtrack.liveness.accesses import Access, StoredBytes, Writer
@@ -14,7 +14,7 @@ from graphtrack.liveness.records import Pool, Site, Storage
 from graphtrack.liveness.spans import Spans, WriteHistory
 from graphtrack.memory.blob import blob_of
 from graphtrack.memory.segments import Segments, live_blocks, segment_records
-from graphtrack.observe.recorder import Recorder, next_id, next_serial, next_step
+from graphtrack.observe.recorder import Recorder, next_id, next_serial, next_step, storage_of
 from graphtrack.observe.sites import user_site
 
 Handle = tuple[int, int]
@@ -99,7 +99,8 @@ class TrackedStorage:
     filler: Writer | None = None  # its maker's first write
     is_filled: bool = True  # False from the end of its maker's capture until something has really written it
     followers: list[weakref.ref[Follower]] = field(default_factory=list)
-    bypassed: set[str] = field(default_factory=set)  # paths that led elsewhere while the program copied into it
+    # Paths that led elsewhere while the program copied into it, each with whether it led to the copy's source.
+    bypassed: dict[str, bool] = field(default_factory=dict)
 
     @property
     def identity(self) -> "TrackedStorage | None":
@@ -141,11 +142,12 @@ class TrackedStorage:
         for follower in filter(None, map(operator.call, self.followers)):
             follower.note_eager(use, start, end)
 
-    def note_refill(self, replays: int, *, copied: bool) -> None:
+    def note_refill(self, replays: int, sources: list[Tensor]) -> None:
         self.refilled, self.refilled_at, (self.identity or self).is_filled = True, replays, True
-        for path, route in list(self.routes.items()) if copied else ():
+        for path, route in list(self.routes.items()) if sources else ():
             if path not in self.bypassed and route.leads_elsewhere():
-                self.bypassed.add(path)
+                now = route.follow()
+                self.bypassed[path] = now is not None and storage_of(now) in map(storage_of, sources)
 
     def note_access(self, access: Access, capture: int | None) -> None:
         if (identity := self.identity) is not None:

@@ -4,6 +4,7 @@ import itertools
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from graphtrack.compat.optimizer_steps import STEP_WRAPPER
 from graphtrack.observe import frames, sites
 from graphtrack.observe.bytecode import decode
 from graphtrack.observe.children import Via
@@ -56,6 +57,8 @@ class UsedNames:
     def _add(self, frame: FrameType) -> None:
         code = self._seen[id(frame.f_code)] = frame.f_code
         self._attributes.update(code.co_names, _strings(code.co_consts))
+        if code.co_qualname == STEP_WRAPPER:  # an optimizer collects them in a method that runs no op
+            self._attributes.add("grad")
         if is_program(frame):
             self._globals.update(code.co_names)
             self._variables.update(code.co_freevars)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 OPEN_RANGE = torch.ops.profiler._record_function_enter_new.default
+STEP_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
 
 
 class StartingStep(NamedTuple):
@@ -18,7 +19,7 @@ class StartingStep(NamedTuple):
 def step_in(range_name: str, variables_of: Callable[[FrameType], dict[str, Any]]) -> StartingStep | None:
     """The step that is opening a range on this thread, if it is one."""
     frame = sys._getframe().f_back if range_name.startswith("Optimizer.step#") else None
-    while frame is not None and frame.f_code.co_qualname != "Optimizer.profile_hook_step.<locals>.wrapper":
+    while frame is not None and frame.f_code.co_qualname != STEP_WRAPPER:
         frame = frame.f_back
     if frame is None:
         return None

@@ -83,6 +83,46 @@ def test_the_name_comes_only_after_a_first_replay(bug):
     return runner.step(3)
 
 
+@hazard("rebound", "`runner.buffers['ids']`")
+def test_a_later_name_for_a_part_of_the_buffer_hides_nothing(bug):
+    runner = Runner()
+    runner.first = runner.buffers["ids"][:1]
+    runner.step(2)
+    runner.buffers["ids"] = full(0) if bug else runner.buffers["ids"]
+    return runner.step(3)
+
+
+@hazard("rebound", "`backend.metadata.starts`")
+def test_metadata_may_be_an_eager_calls_but_not_be_copied_in_part(bug):
+    lengths, starts, batch = full(1), full(2), full(3)
+    backend = types.SimpleNamespace(metadata=types.SimpleNamespace(lengths=lengths[:8], starts=starts[:8]))
+    graph, y = graphed(lambda: backend.metadata.starts + backend.metadata.lengths)
+    backend.metadata = types.SimpleNamespace(lengths=batch if bug else full(4), starts=full(5))
+    lengths.copy_(batch)
+    graph.replay()
+    return y
+
+
+@hazard("rebound", "`layer.workspace`")
+def test_a_workspace_may_grow_if_it_is_kept_but_an_output_may_not(bug):
+    layer, x = types.SimpleNamespace(workspace=full(0), retired=[]), full(1)
+    graph, y = graphed(lambda: (layer.workspace[:N].copy_(x), x + 1 if bug else layer.workspace[:N] + 1)[1])
+    layer.retired.append(layer.workspace)
+    layer.workspace = full(0, 2 * N)
+    graph.replay()
+    return y
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+def test_a_cache_that_the_graph_writes_a_part_of_is_no_workspace(by_index):
+    with graphtrack.track(), pytest.raises(graphtrack.HazardError, match=r"rebound.*layer\.keys"):
+        layer, x, at = types.SimpleNamespace(keys=(old := full(0))), full(1, 1), full(0, 1).long()
+        write = (lambda: layer.keys.index_copy_(0, at, x)) if by_index else (lambda: layer.keys[:1].copy_(x))
+        graph, _ = graphed(lambda: (write(), layer.keys.sum()))
+        layer.keys = old.repeat(2)
+        graph.replay()
+
+
 @hazard("freed", "`tokens`", "`runner.buffers['ids']`")
 def test_a_freed_buffer_is_called_by_both_names(bug):
     runner = Runner()

@@ -408,6 +408,22 @@ def test_a_copy_is_queued_on_a_stream_that_was_looked_up_earlier(bug):
     return y
 
 
+@hazard("not_captured", "`cudaMemcpyAsync` added nothing")
+def test_a_copy_under_a_condition_has_a_name_of_the_programs(bug):
+    x, y, run_memcpy = full(1), full(0), memcpy()
+    target, source = y.data_ptr(), x.data_ptr()
+
+    def step(nbytes):
+        stream = 0 if bug else current()
+        if nbytes:
+            run_memcpy(target, source, nbytes, DEVICE_TO_DEVICE, stream)
+            y.add_(1)
+
+    graph, _ = graphed(step, 4 * N)
+    graph.replay()
+    return y
+
+
 def library_function():
     """A C function of the program's own, whose name says nothing."""
     function = memcpy()
@@ -482,6 +498,14 @@ def test_addresses_and_foreign_calls_that_are_no_launch_are_left_alone():
         graph, z = graphed(step, False)
         graph.replay()
     assert_close(z, full(2 + N))
+
+
+def test_a_function_may_have_nothing_to_do_for_an_empty_tensor():
+    x, y, w, forward = full(1), full(0), full(2), ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(lambda *_: None)
+    with graphtrack.track():
+        graph, z = graphed(lambda: (forward(y.data_ptr(), w.data_ptr(), x[:0].data_ptr()), y + 1)[1])
+        graph.replay()
+    assert_close(z, y + 1)
 
 
 # Pointer tables.

@@ -94,7 +94,22 @@ def test_a_graphed_callables_buffer_becomes_the_gradient(bug):
     return net.weight.grad
 
 
-@hazard("overwritten", "`net.weight.grad` is the buffer of", "wrote over the one before")
+@pytest.mark.parametrize("add", [torch.add, lambda total, term: torch._foreach_add_([total], [term])])
+def test_the_program_takes_a_buffer_for_the_gradient_and_adds_to_it(add):
+    (net, _), x = network(), full(1, 4)
+    with graphtrack.track():
+        graph, (static,) = graphed(lambda: torch.autograd.grad(net(x).sum(), net.weight))
+        graph.replay()
+        net.weight.grad = static.clone()
+        graph.replay()
+        add(net.weight.grad, static)
+        net.weight.grad = static
+        graph.replay()
+        with pytest.raises(graphtrack.HazardError, match=r"`net\.weight\.grad` is a graph's own buffer"):
+            add(net.weight.grad, static)
+
+
+@hazard("overwritten", "`net.weight.grad` is the buffer of", "wrote over the gradient before it")
 def test_replays_are_meant_to_add_up(bug):
     (net, optimizer), x = network(), full(1, 4)
     if not bug:
@@ -107,6 +122,56 @@ def test_replays_are_meant_to_add_up(bug):
     nn.utils.clip_grad_norm_(net.parameters(), 100)
     optimizer.step()
     return net.weight
+
+
+@hazard("overwritten", "`net.weight.grad` is the buffer of")
+def test_a_replay_is_meant_to_add_to_an_eager_pass(bug):
+    (net, optimizer), x = network(), full(1, 4)
+    if not bug:
+        give_zeros(net)
+    graph = backward_of(net, x)
+    optimizer.zero_grad(set_to_none=False)
+    net(full(2, 4)).sum().backward()
+    graph.replay()
+    optimizer.step()
+    return net.weight
+
+
+@hazard("overwritten", "`net.weight.grad` is the buffer of", "step.replay()")
+def test_replays_are_meant_to_add_up_for_a_captured_step(bug):
+    (net, optimizer), x = network(), full(1, 4)
+    graph = backward_of(net, x)
+    step, _ = graphed(lambda: (optimizer.step(), optimizer.zero_grad(set_to_none=False)))
+    for _ in range(2):
+        for _ in range(2 if bug else 1):
+            graph.replay()
+        step.replay()
+    return net.weight
+
+
+@hazard("rebound", ".grad` no longer holds", "`first[")
+def test_a_captured_step_reads_gradients_that_eager_passes_have_replaced(bug):
+    (net, optimizer), x = network(), full(1, 4)
+    net(x).sum().backward()
+    first = [parameter.grad for parameter in net.parameters()]
+    step, _ = graphed(optimizer.step)
+    optimizer.zero_grad(set_to_none=bug)
+    net(2 * x).sum().backward()
+    step.replay()
+    return net.weight, first
+
+
+def test_an_eager_step_may_come_between_those_of_two_graphs():
+    (net, optimizer), (expected, eager), x = network(), network(), full(1, 4)
+    with graphtrack.track():
+        graphs = backward_of(net, x), graphed(optimizer.step)[0]
+        for model, stepper in ((net, optimizer), (expected, eager), (expected, eager)):
+            stepper.zero_grad()
+            model(x).square().sum().backward()
+            stepper.step()
+        for graph in graphs:
+            graph.replay()
+    assert_close(net.weight, expected.weight)
 
 
 def test_replays_may_warm_up_or_be_added_up_by_the_program():
