@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import logging
 import random
 import sys
 import types
@@ -149,6 +150,34 @@ changing("host_slice", lambda: torch.tensor([1, 2]), lambda s: sum(s[1:].tolist(
 changing(
     "getter", Scaler, lambda s: s.get_config().scale, lambda s: setattr(s.config, "scale", 3), "state.config.scale"
 )
+
+changing("member", lambda: namespace(on=[1]), lambda s: 5 in s.on, setting("on", [5]), "`(5 in state.on)` = False")
+changing(
+    "keyword_of_a_partial",
+    lambda: namespace(op=functools.partial(pow, exp=2)),
+    lambda s: s.op(3),
+    setting("op", functools.partial(pow, exp=3)),
+    "`state.op.keywords['exp']` = 2",
+)
+changing(
+    "argument_of_a_partial",
+    lambda: namespace(op=functools.partial(pow, 2)),
+    lambda s: s.op(3),
+    setting("op", functools.partial(pow, 3)),
+    "`state.op.args`",
+)
+changing("appended_layer", nn.Sequential, lambda s: s(filled(1)), lambda s: s.append(nn.Tanh()), "`len(state)` = 0")
+
+
+def installed_layer():
+    source = "class Layer:\n _muted = False\n @property\n def muted(self): return self._muted"
+    exec(compile(source, "/site-packages/adapters.py", "exec"), scope := {"__name__": "adapters"})
+    layer = scope["Layer"]()
+    layer._muted = False
+    return layer
+
+
+changing("public_flag", installed_layer, lambda s: 2 if s.muted else 3, setting("_muted", True), "`state._muted`")
 
 
 def of_a_module(name, change, *said):
@@ -347,6 +376,22 @@ def given_new_data(state):
     return state.weight
 
 
+def windowed(state):
+    state.frames.append(filled(1))
+    return sum(state.frames)
+
+
+def sliced_on(state):
+    batch, state.rest = state.rest[:4], state.rest[4:]
+    return batch
+
+
+def frames():
+    return namespace(first=(first := [filled(0), filled(0)]), frames=collections.deque(first, 2))
+
+
+advancing("window", frames, windowed, "rebound `state.frames`")
+advancing("cursor", lambda: namespace(rest=torch.arange(8.0).cuda()), sliced_on, "`state.rest.storage", "from 0 to 4")
 advancing("double_buffer", lambda: namespace(front=filled(0), back=filled(0)), swapped, "rebound `state.front`")
 advancing("data", lambda: namespace(weight=(first := filled(0)).detach(), first=first), given_new_data, "state.weight")
 advancing("counter", lambda: namespace(position=0), counted, "`state.position`", "from 0 to 1")
@@ -387,6 +432,62 @@ def values_change_but_not_what_they_decide(wrap):
         lambda: x * state.scale + (state.at < state.limit) + (1 if state.count and state.mask is not None else 0)
     )
     state.at, state.limit, state.count, state.scale, state.mask = 4, 11, 2, np.float64(1), 6
+    return step()
+
+
+@right
+def values_are_only_checked_and_reported(wrap):
+    state, x, logger = namespace(at=1), filled(1), logging.getLogger(__name__)
+
+    def step():
+        if state.at + 1 > 100:
+            raise ValueError("full")
+        if state.at % 100 == 0:
+            print("working")
+        logger.debug(
+            "step %d",
+            state.at,
+        )
+        with torch.profiler.record_function(f"step {state.at}"):
+            return x + 1
+
+    step = wrap(step)
+    state.at = 2
+    return step()
+
+
+@right
+def a_list_grows_that_was_only_searched(wrap):
+    state, x = namespace(layers=[1], index=2), filled(1)
+    step = wrap(lambda: x + (state.index in state.layers) + (1 in state.layers))
+    state.layers.insert(0, 7)
+    return step()
+
+
+@right
+def a_table_is_converted_once(wrap):
+    state = namespace(table=(table := filled(2)))
+
+    def step():
+        state.table = state.table.to(torch.float64)
+        return state.table * table
+
+    step = wrap(step)
+    return step(), step()
+
+
+@right
+def namesakes_of_what_was_read_change(wrap):
+    def scaler(gain):
+        return lambda x: x * gain
+
+    def report():
+        return gain
+
+    model, x, scaled, gain = Scaler(), filled(1), scaler(2), 5
+    model.scale = 1
+    step = wrap(lambda: scaled(x) * model.get_config().scale)
+    model.scale = gain = 6
     return step()
 
 

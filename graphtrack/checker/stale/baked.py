@@ -19,12 +19,14 @@ from graphtrack.checker.stale.reads import GENERATORS, Read, Reads, Sighting, si
 from graphtrack.checker.stale.stale_values import Cause
 from graphtrack.compat.references import MODULE_TABLES
 from graphtrack.liveness import dataflow
+from graphtrack.liveness.records import Recording
 from graphtrack.observe import sites
 from graphtrack.replay.state.slots import ABSENT, Kind, Slot, is_value, same_value
 
 # Engines set these around a capture, to tell their code that it is one.
 _ABOUT_CAPTURE = re.compile(r"captur|graph|warm_?up|record", re.I)
 _COMPUTED_WITH = {Role.OPERAND, Role.KEPT, Role.ITERATED}
+_CONVERSIONS = ("aten._to_copy.", "aten.clone.")
 _OPERATORS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -52,6 +54,21 @@ def _outcomes(tests: tuple[tuple[str, Any], ...], is_condition: bool, value: Any
     return is_condition and bool(value), *(bool(_OPERATORS[name](value, other)) for name, other in tests)
 
 
+def _has(item: Any, items: list[Any]) -> bool:
+    return any(is_value(each) and each == item for each in items)
+
+
+def _conversions(recording: Recording) -> dict[int, int]:
+    """The storages that were last written as a mere copy, each with its source."""
+    storages, found = {view.id: view.storage for view in recording.views}, dict[int, int]()
+    for op in recording.ops:
+        for view in op.writes:
+            found.pop(storages[view], None)
+            if op.name.startswith(_CONVERSIONS) and op.reads:
+                found[storages[view]] = storages[op.reads[0]]
+    return found
+
+
 def _entry(key: Any, entries: dict[Any, Any]) -> Any:
     return dict.get(entries, key, ABSENT)
 
@@ -69,9 +86,10 @@ def hook_keys(hooks: dict[int, Any] | None) -> tuple[int, ...]:
 def _is_machinery(name: str, value: Any, read: Read) -> bool:
     """A library's private state, or a switch that is on for the sake of the capture."""
     is_switch = value is None or value is ABSENT or isinstance(value, bool | str | enum.Enum)
-    if name.startswith("_") and (
-        sites.is_library(read.site.file) or (is_switch and sites.is_installed(read.site.file))
-    ):
+    is_private = name.startswith("_") and is_switch and read.site.function != name[1:]  # else a property shows it
+    if sites.is_library(read.site.file) and name.startswith("_"):
+        return True
+    if is_private and sites.is_installed(read.site.file):
         return True
     return is_switch and _ABOUT_CAPTURE.search(name) is not None
 
@@ -85,6 +103,7 @@ class BakedSlots:
         self._made = {storage.id for storage in recording.storages if dataflow.is_born(storage)}
         self._filled = self._made | dataflow.written(recording)
         self._only_read = (dataflow.read(recording) & observer.storages.keys()) - self._filled
+        self._converted = _conversions(recording)
         self._with_ops = {(op.site.file, op.site.function) for op in recording.ops if op.site is not None}
 
     def __iter__(self) -> Iterator[tuple[Slot, Baked]]:
@@ -111,14 +130,20 @@ class BakedSlots:
                 yield Baked("advanced", read, read.first)
         elif slot.key != "grad" and type(now := sighting(slot.value)) is Sighting:
             dropped = (read.first.storages - now.storages) & self._only_read
-            yield from [Baked("rebinds", read, kept=dropped)] if dropped and now.storages & self._filled else ()
+            if slot.kind is Kind.TENSOR:
+                dropped -= set(map(self._converted.get, now.storages))  # as in `self.table = self.table.to(dtype)`
+                if now.storages == read.first.storages and now.contents != read.first.contents:
+                    path = f"{slot.path}.storage_offset()"
+                    yield Baked("advanced", read, read.first.contents, torch.Tensor.storage_offset, path)
+            if dropped and now.storages & self._filled:
+                yield Baked("rebinds", read, dropped, kept=dropped)
 
     def _baked(self, slot: Slot, read: Read | None) -> Iterator[Baked]:
         value, whole = slot.value, self._reads.places.get((id(slot.value), WHOLE))
         if _name(slot).endswith("_hooks") and (value is None or isinstance(value, dict)):
             yield from self._hooks(slot, read or whole)
         elif slot.kind is Kind.VALUE:
-            if read is not None and is_value(value) and not self._walk.is_variable(slot):
+            if read is not None and is_value(value) and not self._is_another(slot, read):
                 yield from () if read.varied and self._walk.is_exact(slot, read) else self._value(slot, read)
         elif slot.kind is Kind.TENSOR:
             if read is not None and self._reads.backward is not None and isinstance(value, torch.nn.Parameter):
@@ -134,6 +159,9 @@ class BakedSlots:
                 yield Baked("drawn", whole)
         if slot.kind is Kind.OBJECT:
             yield from self._defaults(slot)
+
+    def _is_another(self, slot: Slot, read: Read) -> bool:
+        return self._walk.is_variable(slot) or self._walk.is_namesake(slot, read)
 
     def _value(self, slot: Slot, read: Read) -> Iterator[Baked]:
         value = slot.value
@@ -166,6 +194,8 @@ class BakedSlots:
 
     def _container(self, slot: Slot, whole: Read | None) -> Iterator[Baked]:
         value, read = slot.value, self._walk.read_of(slot)
+        if slot.key == "_modules" and whole is not None and whole.site.function == "__iter__":
+            yield Baked("length", whole, len(value), len, f"len({slot.path.removesuffix('._modules')})")
         if slot.key == "__dict__" or slot.key in MODULE_TABLES or slot.parent is None:
             return
         for key, absent in self._absent(value) if slot.kind is Kind.DICT else ():
@@ -181,8 +211,21 @@ class BakedSlots:
                 yield Baked("advanced", whole, before, len, f"len({slot.path})")
         elif is_counted:
             yield Baked("length", whole, len(value), len, f"len({slot.path})")
-        elif Role.TRUTH in whole.uses and not sites.is_library(whole.site.file):
-            yield Baked("length", whole, len(value), len, f"len({slot.path})", bool)
+            yield from self._shifted(slot, whole) if slot.kind is Kind.SEQUENCE else ()
+        else:
+            if Role.TRUTH in whole.uses and not sites.is_library(whole.site.file):
+                yield Baked("length", whole, len(value), len, f"len({slot.path})", bool)
+            for _, item in whole.tests:
+                part = functools.partial(_has, item)
+                yield Baked("value", whole, part(value), part, f"({item!r} in {slot.path})")
+
+    def _shifted(self, slot: Slot, whole: Read) -> Iterator[Baked]:
+        """A window of the latest tensors, from which the captured code dropped one to append another."""
+        before, now = whole.first.storages, sighting(slot.value).storages
+        uses = (self._reads.places[id(slot.value), key].uses for key in self._reads.keys[id(slot.value)])
+        is_shifted = before - now and now & self._made and not any(Role.STORED in each for each in uses)
+        if is_shifted and (kept := before & self._only_read):
+            yield Baked("rebinds", whole, before, kept=kept)
 
     def _was_filled_by_optimizer(self, slot: Slot, read: Read) -> bool:
         owner = slot.parent and slot.parent.parent

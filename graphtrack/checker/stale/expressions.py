@@ -3,13 +3,12 @@
 import enum
 import functools
 import itertools
-import linecache
 import operator
-import re
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
+from graphtrack.checker.stale.remarks import remarks_of
 from graphtrack.observe.bytecode import Instruction, decode
 
 
@@ -77,15 +76,13 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "BUILD_TUPLE": lambda *items: items,
     "BUILD_STRING": lambda *parts: "".join(parts),
 }
-# What such a line reads has no part in the graph.
-_ONLY_REPORTS = re.compile(r"\s*(assert\b|raise\b|print\(|([\w.]*\.)?_?(log|logger|logging|warnings|nvtx)\.\w+\()")
 
 
 @functools.lru_cache(maxsize=4096)
 def references_of(code: CodeType, file: str) -> dict[int, list[Reference]]:
     """By the offset of the instruction before which each can be evaluated. Code from two files can be equal."""
     found: dict[int, list[Reference]] = {}
-    every = decode(code)
+    every, is_in_remark = decode(code), remarks_of(file)
     prefixed = {b.offset: a.offset for a, b in itertools.pairwise(every) if a.op == "EXTENDED_ARG"}
     instructions, attributes_end = [each for each in every if each.op not in _NOISE], 0
     tests: dict[int, tuple[str, Any]] = {}  # by where the reference starts
@@ -97,16 +94,22 @@ def references_of(code: CodeType, file: str) -> dict[int, list[Reference]]:
             if (right := _operand(instructions, end, _MOST_NESTING)) and instructions[right[1]].op == "COMPARE_OP":
                 sign = instructions[right[1]].argument
                 tests[at], tests[end] = (sign, right[0]), (_MIRRORED[sign], reference)
+            elif right and instructions[right[1]].op == "CONTAINS_OP":
+                tests[end] = "has", reference
             reference = reference._replace(use=Role.COMPARED, test=tests[at]) if at in tests else reference
             if (before := instructions[at - 1]).op == "STORE_FAST" and before.offset == offset:
                 offset = instructions[at + 1].offset  # a fused instruction, which may yet assign the variable
+        elif op in _CONSTANTS:
+            if (right := _operand(instructions, at + 1, _MOST_NESTING)) and instructions[right[1]].op == "CONTAINS_OP":
+                tests[at + 1] = "has", name
+            continue
         elif op in _STORES:
             reference = Reference(_STORES[op], name, (), Role.STORED)
         elif op in ("LOAD_ATTR", "STORE_ATTR") and at >= attributes_end:
             reference = Reference(None, name, (), Role.STORED if op == "STORE_ATTR" else _use(instructions, at, at + 1))
         else:
             continue
-        if start is None or not _ONLY_REPORTS.match(linecache.getline(file, start[0] or 0)):
+        if start is None or not is_in_remark(*start):
             for each in {offset, prefixed.get(offset, offset)}:  # versions differ in which of the two has the event
                 found.setdefault(each, []).append(reference)
     return found

@@ -76,6 +76,10 @@ class ReadWalk(SlotWalk):
         place = place_of(slot) or (ANY_OBJECT, None)
         return self._reads.places.get(place) is read and (place[0] != CELL or Role.STORED in read.uses)
 
+    def is_namesake(self, slot: Slot, read: Read) -> bool:
+        """Whether it is a cell, and the one that was read under its name held something else."""
+        return slot.key == "cell_contents" and not read.varied and not same_value(read.first, slot.value)
+
     def is_replaced(self, slot: Slot, read: Read) -> bool:
         """Whether the slot has got another value since the code first read it."""
         if not self.is_exact(slot, read):
@@ -90,6 +94,8 @@ class ReadWalk(SlotWalk):
             return None
         if (read := self._reads.places.get(place)) is not None:
             return read
+        if parent.key == "__dict__" and place[0] not in self._reads.kept.get(place[1], place[:1]):
+            return None  # in `get_config().scale`, it is likelier of an object that some function returned
         if parent.key == "__dict__" or step == "attr":
             return self._reads.places.get((ANY_OBJECT, place[1]))
         named = self._reads.places.get((ANY_OBJECT, place[1])) if parent.key in MODULE_TABLES else None

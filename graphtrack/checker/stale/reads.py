@@ -6,6 +6,7 @@ alarm, so a trace hook follows the instructions that run. It keeps no object ali
 
 import collections
 import contextlib
+import functools
 import itertools
 import random
 import sys
@@ -70,7 +71,7 @@ class Sighting:
 
     identity: int
     storages: frozenset[int] = frozenset()  # that it holds, if it is a tensor or a small collection of them
-    contents: int | bytes | None = None  # a container's length, or a small array's bytes
+    contents: int | bytes | None = None  # a container's length, a small array's bytes, or a tensor's offset
 
 
 def _storages(value: Any, depth: int = 2) -> Iterator[int]:
@@ -89,6 +90,9 @@ def sighting(value: Any) -> Any:
         return value
     if issubclass(type(value), np.ndarray):
         return Sighting(id(value), contents=value.tobytes() if value.nbytes <= MAX_VALUE_NBYTES else None)
+    if issubclass(type(value), Tensor) and (storages := frozenset(_storages(value))):
+        with dispatcher.without_torch_function():
+            return Sighting(id(value), storages, int(value.storage_offset()))
     is_sized = type(value) in SEQUENCES or type(value) in PLAIN_DICTS
     return Sighting(id(value), frozenset(_storages(value)), len(value) if is_sized else None)
 
@@ -106,6 +110,7 @@ class Reads:
         self.backward: Read | None = None
         self.variables: set[str] = set()  # globals and cells that the capturing frames use as their own variables
         self.older: set[int] = set()  # what those frames' variables held when the capture began
+        self.kept: dict[str, set[int]] = collections.defaultdict(set)  # by attribute: results' and variables' dicts
         self._attributes: set[str] = set()
         self._iterated_getter: CodeType | None = None  # as in `for name in self.active_adapters`
         self._hooks: dict[int, trace_hook.Hook | None] = {}  # by the `id` of a code object, which `_codes` keeps
@@ -202,15 +207,36 @@ class Reads:
             use = Role.ITERATED if type(value) in SEQUENCES else use
         if frame.f_code.co_name == "zero_grad" and place and place[1] == "grad":
             use = Role.STORED  # whatever gradient it finds, it leaves none
-        if place and test and type(other := _value(frame, test[1])) in _COMPARABLE and type(value) in _COMPARABLE:
-            self._note(frame, place, value, Role.TESTED)
-            self.places[place].tests.add((test[0], other))
-        else:
+        if test is None or not self._note_test(frame, place, value, test[0], _value(frame, test[1])):
             self._note(frame, place, value, use)
-        if use is not Role.STORED and use is not Role.KEPT and issubclass(type(value), _WHOLES):
+            self._note_use(frame, reference, value, use)
+
+    def _note_test(self, frame: FrameType, place: Place | None, value: Any, sign: str, other: Any) -> bool:
+        """Returns whether only its outcome matters."""
+        if type(other) not in _COMPARABLE:
+            return False
+        if sign == "has" and type(value) is list and len(value) <= _LONGEST_SLICE and all(map(is_value, value)):
+            self._note(frame, place, value, Role.KEPT)
+            place = id(value), WHOLE
+        elif sign == "has" or place is None or type(value) not in _COMPARABLE:
+            return False
+        self._note(frame, place, value, Role.TESTED)
+        self.places[place].tests.add((sign, other))
+        return True
+
+    def _note_use(self, frame: FrameType, reference: Reference, value: Any, use: Role) -> None:
+        """What follows for the inside of the object that a reference ends at."""
+        if use is Role.KEPT and type(value) not in ATOMS and type(own := attribute(value, "__dict__")) is dict:
+            for name in itertools.islice(own, _MOST_ITEMS):
+                self.kept[name].add(id(own))
+        if type(value) is functools.partial and use is Role.OPERAND:
+            for name in ("args", "keywords"):
+                self._note(frame, (id(value), name), given := getattr(value, name), use)
+                self._note(frame, (id(given), WHOLE), given, Role.ITERATED)
+        elif use is not Role.STORED and use is not Role.KEPT and issubclass(type(value), _WHOLES):
             self._note(frame, (id(value), WHOLE), value, use)
         elif callable(value) and _draws(value) and not sites.is_library(frame.f_code.co_filename):
-            spelling = ".".join([name, *(str(key) for _, key in selectors)])
+            spelling = ".".join([reference.name, *(str(key) for _, key in reference.selectors)])
             self.draws.setdefault(f"{spelling}()", _read(frame, None, use))
 
     def _note_slice(self, frame: FrameType, sequence: Any, span: slice, is_store: bool) -> None:

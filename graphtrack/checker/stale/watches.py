@@ -138,7 +138,7 @@ class ValueWatch:
         self.rebound = [old for old in self.rebound if not old.refilled and len(old.users) < 2]
         self.is_settled = not self.rebound
         held = found.storages if type(found := sighting(now)) is Sighting else None
-        return held is not None and any(old.record.id not in held for old in self.rebound)
+        return held is not None and bool(self.rebound) and not self.baked.value <= held
 
     def _judge_hooks(self, hooks: Any) -> StaleValue | None:
         if not isinstance(hooks, dict):
