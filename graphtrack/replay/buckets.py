@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -23,6 +24,7 @@ _FORM = '`buckets` must be a list of sizes, or a dict with "sizes" and optionall
 
 _STEP = re.compile(r"""\.(\w+)|\[(\d+|'[^'\\]*'|"[^"\\]*")\]""")
 _NOT_DATA = (torch.nn.Module, torch.optim.Optimizer, type, types.ModuleType, types.FunctionType, types.MethodType)
+_PLAIN = (int, float, complex, bool, str, bytes, range, types.NoneType)
 _DEPTH = 64
 
 Step = tuple[bool, Any]  # whether it is an attribute, and its name or key
@@ -135,9 +137,11 @@ def _inside(value: Any) -> list[tuple[Step, Any]]:
 
 
 def leaves(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The tensors, numbers and texts in containers and plain objects, with their paths."""
-    if isinstance(value, Tensor) or type(value) in (int, float, bool, str):
+    """The tensors and plain values in containers and plain objects, with their paths. An array gives its shape."""
+    if isinstance(value, Tensor | np.number | np.bool_) or type(value) in _PLAIN:
         yield path, value
+    elif isinstance(value, np.ndarray):
+        yield from leaves(value.shape, f"{path}.shape")
     elif id(value) not in above and len(above) < _DEPTH:
         for (is_attribute, key), item in _inside(value):
             yield from leaves(item, f"{path}.{key}" if is_attribute else f"{path}[{key!r}]", (*above, id(value)))

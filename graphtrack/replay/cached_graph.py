@@ -33,7 +33,7 @@ class Meta:
     outputs: list[TensorMeta]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Baseline:
     """What `verify` compares a graph's real calls with."""
 
@@ -41,6 +41,7 @@ class Baseline:
     in_place: frozenset[int]  # the storages that the graph uses where they are
     transcript: Transcript
     survey: Survey | None  # which says how a padded result is cut
+    verified_at: int = 0  # the graph's `replays` then
 
 
 def never(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -36,6 +36,7 @@ from graphtrack.replay.pipeline import capture_graph, refusal
 from graphtrack.replay.recapture_policy import WarmState
 from graphtrack.replay.record import padded_warmup, rules
 from graphtrack.replay.record.padded_warmup import PaddedWarmup, Padder
+from graphtrack.replay.record.same_work import OtherPath
 from graphtrack.replay.record.survey import Survey, Unpaddable
 from graphtrack.replay.record.trace import Job
 from graphtrack.replay.record.transcript import Transcript
@@ -225,8 +226,7 @@ class Dispatcher:
         if policy.backoff is not None and not was_backing_off and not insist:
             return self._eagerly(policy.backoff.obstacle, once="budget")
         is_warm = state is not None and state.is_warm and state.warmup.suffices(self._warmups)
-        must_pad = self._hints.names.traced or self._verify  # a transcript has to have the graph's shapes
-        if state is None or not is_warm or not padded_warmup.suffices(state.warmup, miss.padding, compiles=must_pad):
+        if state is None or not is_warm or not self._suits_padding(state, miss):
             if insist:
                 raise GraphtrackError(
                     f"`{self.subject.name}` was replayed in a checkpointed forward, and that graph is gone or no "
@@ -249,6 +249,10 @@ class Dispatcher:
             miss = self._afresh(miss)
         return self._capture(miss, state)
 
+    def _suits_padding(self, state: WarmState, miss: _Miss) -> bool:
+        compiles = self._hints.names.traced
+        return padded_warmup.suffices(state.warmup, miss.padding, compiles=compiles, verifies=self._verify)
+
     def _capture(self, miss: _Miss, state: WarmState) -> Any:
         policy = miss.candidates.policy
         if state.graph is not None and state.graph.ended:
@@ -270,6 +274,11 @@ class Dispatcher:
             obstacle = rules.failed(error)
         else:
             self._padder.note_capture(state.warmup)
+            if self._verify and rescue is None and not self._suits_padding(state, miss):
+                state.graph.end("it only showed that padding is right")
+                state.graph = None
+                policy.visit((miss := self._afresh(miss)).snapshot, self._hints, miss.padding)
+                return self._warming_up(miss, state, WARM_UP, state.warmup.survey)
             if (result := (graph := state.graph).run(miss.args, miss.kwargs)) is not MISS:
                 self._verifier.note_capture(graph, state.warmup)
                 policy.note_capture(graph)
@@ -290,7 +299,8 @@ class Dispatcher:
         if self._is_refused(miss, obstacle):
             return self._eagerly(obstacle)
         policy.visit((miss := self._afresh(miss)).snapshot, self._hints, miss.padding)
-        return self._warming_up(miss, None, f"to warm up again, since {obstacle.cause}", state.warmup.survey)
+        survey = None if isinstance(obstacle, OtherPath) else state.warmup.survey
+        return self._warming_up(miss, None, f"to warm up again, since {obstacle.cause}", survey)
 
     def _is_refused(self, miss: _Miss, obstacle: Obstacle) -> bool:
         if is_refused := miss.candidates.policy.gives_up(obstacle):
@@ -365,8 +375,8 @@ class Dispatcher:
         before, real = miss.snapshot, padded.real if padded else miss.snapshot
         with interrupts.Postponed(), self.history.phase("warm-up"):
             transcript = Transcript(real) if self._verify else None
-            result, warmup, recorder = warm_up(hints, real, transcript, lists_ops=bool(padded and padded.is_sample))
-            result = padded.cut(result, warmup) if padded else result
+            result, warmup, recorder = warm_up(hints, real, transcript, lists_ops=bool(padded and padded.lists_ops))
+            result = padded.cut(result, warmup, recorder.recording) if padded else result
             self.history.first_calls = warmup.first_calls
             recorder.mark_outputs(dataflow.survivors(recorder.recording))
             self._real_calls.pop(id(miss.kwargs), None)

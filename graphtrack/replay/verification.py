@@ -15,6 +15,7 @@ from graphtrack.replay.history import History
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.options import Options
 from graphtrack.replay.pipeline import refusal
+from graphtrack.replay.record.padded_warmup import may_pad
 from graphtrack.replay.record.transcript import Transcript
 from graphtrack.replay.record.warmup import Warmup, warm_up
 from graphtrack.replay.runtime import locking
@@ -45,18 +46,25 @@ class Verifier:
     ) -> Callable[..., Any] | None:  # fmt: skip
         """What to run in place of a replay, if this call is the graph's and its turn has come."""
         baseline = graph.baseline
-        if baseline is None or (graph.replays + 1) % self.every or baseline.fits(args, kwargs) is MISS:
+        if baseline is None or graph.replays + 1 - baseline.verified_at < self.every:
+            return None
+        if padding is not None and padding.rows == baseline.transcript.rows:
+            padding = None
+        elif padding is not None and (baseline.transcript.rows < padding.size or not may_pad(baseline.survey, padding)):
+            return None  # it is not the graph's, or a real call with the transcript's shapes would not be eager's
+        if baseline.fits(args, kwargs) is MISS:
             return None
         before = hints.snapshot(*(padding.pad(args, kwargs) if padding else (args, kwargs)))
         self._cache.touch(candidates, graph)
         graph.replays += 1  # its capture was not wasted
+        baseline.verified_at = graph.replays
         # To the splitter, a part that is not replayed is one that has no graph.
         self._history.replayed() if hints.subject.is_part else self._history.ran_eagerly("to verify a graph")
 
         def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             with interrupts.Postponed():
                 result, *_ = warm_up(hints, before, real := Transcript(before))
-                if padding is not None and padding.rows < padding.size and baseline.survey is not None:
+                if padding is not None and baseline.survey is not None:
                     result = padding.cut(result, baseline.survey.cuts(padding, result, []))
                 if (found := real.difference(baseline.transcript, baseline.in_place)) is not None:
                     self._drop(graph, candidates, hints, args, kwargs, Obstacle(found[0], _REMEDY, site=found[1]))

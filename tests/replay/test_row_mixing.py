@@ -1,5 +1,8 @@
 """Padded rows never change real ones: a function in which they would is not padded, and says why."""
 
+import types
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -25,6 +28,11 @@ NEED_A_FILL = {
     "product": lambda x: ((x + 1) @ (x + 1).t()) @ (x + 1),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],
     "convolution": lambda x: F.conv1d(x.t()[None] + 1, x.new_ones(8, 8, 3), padding=1)[0].t(),
+    "all but the last": lambda x: x[:-1].sum(0),
+    "padded end": lambda x: F.pad(x + 1, (0, 0, 0, 1))[1:],
+    "rows put in place": lambda x: torch.zeros_like(x).index_put_((x[:, 0].long() * 0,), x + 1, accumulate=True),
+    "matrix": lambda x: torch.linalg.qr(x[:, :2] + 1)[0].abs(),
+    "scan of two copies": lambda x: (x + 1).repeat(2, 1).cumsum(0).view(2, -1, 8)[1],
 }
 NO_FILL_WOULD_DO = {
     "mean": (lambda x: x - x.mean(0), "average"),
@@ -46,13 +54,21 @@ NO_FILL_WOULD_DO = {
     "text": (lambda x: (x * 2, len(x) > 4), "count"),
     "loop": (lambda x: sum(row + 1 for row in x), "is not padded"),
     "first four": (lambda x: (x + 1)[:4], "cannot be cut off"),
+    "write to all but the last": (lambda x: ((y := x.clone())[:-1, 2].add_(1), y)[1], "end would move"),
+    "write to a longer buffer": (lambda x: ((y := x.new_zeros(9, 8))[: len(x)].add_(x + 1), y)[1], "end would move"),
+    "reversed positions": (lambda x: x * torch.arange(len(x), device=x.device).flip(0)[:, None], "mix"),
+    "sum of ones": (lambda x: x / torch.ones_like(x).sum(0), "no fill reaches"),
+    "nothing for each row": (lambda x: (x * 2, [None] * len(x)), "count"),
+    "array": (lambda x: (x * 2, np.arange(len(x))), "count"),
+    "extra entry": (lambda x: {"y": x * 2} | ({"is_short": True} if len(x) < 8 else {}), "another path"),
+    "dtype": (lambda x: x.to(torch.float64 if len(x) < 8 else torch.float32) * 2, "another path"),
 }
 
 
 @pytest.mark.parametrize("case", NEED_A_FILL)
 def test_with_no_fill_rows_that_meet_are_not_padded(bench, case):
     with told(r"is not padded: rows of zeros would reach a reduction.*\n.*test_row_mixing\.py"):
-        over(bench, NEED_A_FILL[case], (5, 6, 5, 5, 5), buckets=[8])
+        over(bench, NEED_A_FILL[case], (5, 6, 5, 5, 5, 5), buckets=[8])
 
 
 @pytest.mark.parametrize("case", NO_FILL_WOULD_DO)
@@ -75,6 +91,7 @@ ROW_BY_ROW = {
     "prefix": lambda x: torch.cat([x[:1] * 0, x.cumsum(0)[:-1]]),
     "positions": lambda x: x.view(len(x), 2, 4).sum(1) + torch.arange(len(x), device=x.device)[:, None],
     "images": lambda x: F.avg_pool2d(F.conv2d(x.view(-1, 1, 2, 4), x.new_ones(2, 1, 1, 1)), 2),
+    "shifted down": lambda x: ((y := x * 0)[1:].add_(x[:-1]), y[:, :2].add_(1), F.pad(y, (0, 0, 1, 0))[:-1])[2],
     "unused mean": lambda x: (x.mean(0), x * 2)[1],
 }
 
@@ -82,6 +99,44 @@ ROW_BY_ROW = {
 @pytest.mark.parametrize("case", ROW_BY_ROW)
 def test_rows_that_never_meet_share_one_graph(bench, case):
     assert over(bench, ROW_BY_ROW[case], (5, 6, 7, 3, 2, 4, 8) * 2, buckets=[8]).stats.captures == 1
+
+
+@pytest.mark.parametrize("counts", [range(8), range(8, 9), range(4)])
+@pytest.mark.parametrize("writes", [False, True])
+def test_an_effect_that_only_some_row_counts_have_is_eagers(bench, counts, writes):
+    def program(wrap):
+        held, total, seen = types.SimpleNamespace(flag=False), bench.vector(), []
+
+        def function(x):
+            if len(x) in counts and writes:
+                total.add_(1)
+            elif len(x) in counts:
+                held.flag = True
+            return x * 2
+
+        wrapped = wrap(function)
+        for n in (5, 5, 5, 5, 3, 3, 3, 8):
+            held.flag = False
+            seen.append((wrapped(bench.rows(n, n)), held.flag, total.clone()))
+        return seen
+
+    with told("is not padded"):
+        bench.same(program, buckets=[8], graphed=False)
+
+
+def test_an_installed_packages_branch_on_the_rows_is_found(bench):
+    exec(compile("f = lambda x: x.sin() if len(x) > 3 else x.cos()", "/site-packages/nets/f.py", "exec"), names := {})
+    with told("another path"):
+        over(bench, names["f"], (5, 5, 3, 3), buckets=[8], graphed=False)
+
+
+def test_a_padded_warm_up_that_mixed_rows_is_made_again_or_raises(bench):
+    inner, log = torch.compile(lambda x: x.flip(0), backend="eager"), []
+    with told("would mix"):
+        over(bench, lambda x: inner(x), (5, 5, 5), buckets=[8], graphed=False)
+    wrapper = graphtrack.capture(lambda x: (log.append(1), inner(x))[1], buckets=[8])
+    with told("would mix"), pytest.raises(graphtrack.GraphtrackError, match="ran on padded arguments"):
+        [wrapper(bench.rows(5, 5)) for _ in range(4)]
 
 
 def test_fused_causal_attention_never_sees_later_rows(bench):

@@ -4,6 +4,7 @@ import collections
 import logging
 import pickle
 import textwrap
+import types
 
 import pytest
 import torch
@@ -66,6 +67,33 @@ def test_padded_calls_and_forwards_with_gradients_pass(bench):
         return outputs, [parameter.grad for parameter in net.parameters()]
 
     assert VERIFIED in bench.same(program, verify=3, buckets=[4], tolerance=1e-5).explain()
+
+
+@pytest.mark.parametrize("sizes", [(4, 4, 4, 4, 3, 3, 3, 3, 2, 2), (3, 2, 3, 2, 3, 2, 3, 2)])
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_verified_call_leaves_no_padded_rows(bench, sizes, stores):
+    def program(wrap):
+        held = types.SimpleNamespace(last=None)
+
+        def function(x):
+            if stores:
+                held.last = x + 1
+            return x * 2
+
+        wrapped = wrap(function)
+        return [(wrapped(bench.rows(n, n)), held.last) for n in sizes]
+
+    assert VERIFIED in bench.same(program, verify=1, buckets=[4], graphed=False).explain()
+
+
+def test_no_call_is_padded_for_verifying_before_padding_is_known_to_be_right(bench):
+    def program(wrap):
+        total = bench.vector()
+        function = wrap(lambda x: total.add_(x.mean(0)) * 1)
+        return [function(bench.rows(i, 3)) for i in range(5)]
+
+    with pytest.warns(graphtrack.GraphtrackWarning, match="average"):
+        bench.same(program, verify=2, buckets={"sizes": [4], "fill": {"x": 0}}, graphed=False)
 
 
 def test_a_split_function_that_is_right_passes(bench):

@@ -279,6 +279,7 @@ class _Capturer:
         padded, paths = [seen[s] for s in self.job.padded], [(s.path, number_of(tensor)) for s, tensor in seen.items()]
         left, kept = [*left_by(self.result, self.assignments)], padding.kept(self.result)
         sample = Sample.of(padding, padding.size, padded, self.recorder.recording, listing, paths, left)
+        sample.note_stores(self.job.snapshot, ((made.slot or made.container).path for made in self.assignments))
         exempt = {path for path, leaf in left if id(leaf) in kept}
         survey.compare(sample, exempt, ran_compiled=self.observer.ran_compiled)
         return survey.cuts(padding, self.result, self.assignments)

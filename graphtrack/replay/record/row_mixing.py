@@ -23,8 +23,11 @@ _SIZES = {"size", "stride", "storage_offset", "input_sizes", "input_size", "self
 _OWN_SIZES = {"slice": {"end"}, "slice_backward": {"end"}, "arange": {"end"}, "eye": {"n", "m"}}
 _ROWWISE = re.compile(
     r"_?(clone|to_copy|copy|fill|zero|.*_like|new_.*|embedding|index|unsafe_index|tri[lu]|masked_fill|stack|repeat"
-    r"|native_dropout|bernoulli|normal|uniform|native_layer_norm|fused_rms_norm|cum[a-z]*|cumm.._helper|logcumsumexp)_?"
+    r"|native_dropout|bernoulli|normal|uniform|native_layer_norm|fused_rms_norm)_?"
 )
+_SCANS = re.compile(r"_?(cum[a-z]*|cumm.._helper|logcumsumexp)_?")
+_WHOLE = re.compile(r"isin|renorm_?|put_?|masked_scatter_?")  # their first dimension is no batch
+_MATRICES = re.compile(r"_?linalg_.*|.*cholesky.*|triangular_solve|geqrf|ormqr|lu_unpack")
 _AVERAGES = re.compile(r"mean|var.*|std.*|(nan)?median|mode|.*batch_norm.*|.*_loss")
 _MOVES = re.compile(r"flip|roll|_fft_.*|.*(reflection|replication)_pad.*|.*(upsample|adaptive|avg_pool).*")
 _FIXED_PLACES = re.compile(r"slice|select|squeeze_?|topk|kthvalue|(unsafe_)?split.*|unbind|unfold")
@@ -45,7 +48,8 @@ def takes_fixed_rows(name: str, use: Use, rows: int) -> bool:
     return not is_whole and any(shape[dim] == rows for dim in _along(given, len(shape)))
 
 
-def problem(name: str, real: Use, padded: Use, *, has_fill: bool) -> Problem | None:
+def problem(name: str, real: Use, padded: Use, *, added: int, has_fill: bool, is_trusted: bool) -> Problem | None:
+    """`added` rows are padding. A library that `is_trusted` builds its masks and positions row by row."""
     if padded.results and not any(padded.needed):
         return None
     if real.view and padded.view and real.base and padded.base:
@@ -58,17 +62,25 @@ def problem(name: str, real: Use, padded: Use, *, has_fill: bool) -> Problem | N
     for key, value in padded.arguments.items():
         if key not in sizes and not _same_numbers(real.arguments[key], value, is_literal=key == "value"):
             return f"`{name}` is given a number that would count padded rows", "Pass the real count in a tensor."
-    if not padded.results or real.reads == padded.reads or not padded.reads_rows:
+    if is_trusted and not padded.reads_rows:
         return None
-    is_combined = _combines(name, real, padded)
+    if real.short_writes != padded.short_writes:
+        return f"`{name}` writes a slice whose end would move with the padded rows", _OUTSIDE
+    if not padded.results or real.reads == padded.reads:
+        return None
+    is_combined = _combines(name, real, padded, added)
     if is_combined and (_MOVES.fullmatch(base) or base == "cat" or _is_recurrent(base)):
         return f"`{name}` would mix padded rows into the real ones", _OUTSIDE
     if is_combined and _AVERAGES.fullmatch(base) and padded.arguments.get("reduction", _MEAN) == _MEAN:
         return f"padded rows would count in an average (`{name}`)", _BY_MASK
     if real.results[:1] == padded.results[:1] and schemas.is_pointwise(schemas.named(name)):
         return f"`{name}` broadcasts one row, which padding would change", _OUTSIDE
-    sums_zeros = base == "sum" and padded.reads_only_arguments
-    if (is_combined or real.results[:1] == padded.results[:1]) and not has_fill and not sums_zeros:
+    if not (is_combined or real.results[:1] == padded.results[:1]):
+        return None
+    if not padded.reads_rows:
+        return f"`{name}` would count padded rows, in a tensor that no fill reaches", _OUTSIDE
+    sums_zeros = base == "sum" and padded.reads_only_arguments and real.short_reads == padded.short_reads
+    if not has_fill and not sums_zeros:
         return f"rows of zeros would reach a reduction (`{name}`)", GIVE_A_FILL
     return None
 
@@ -95,12 +107,21 @@ def _scrambles(real: Use, padded: Use) -> bool:
     )
 
 
-def _combines(name: str, real: Use, padded: Use) -> bool:
+def _combines(name: str, real: Use, padded: Use, added: int) -> bool:
     """Whether a row of the op's result may depend on later rows."""
     base, given = base_name(name), padded.arguments
     grown = {key: dims for key in given if (dims := _grown(real.arguments[key], given[key]))}
     if not given or schemas.is_pointwise(schemas.named(name)) or _ROWWISE.fullmatch(base):
         return False
+    if _SCANS.fullmatch(base):  # earlier rows come first, unless a reshape has put several runs of them in a line
+        return any(given["self"][d] - real.arguments["self"][d] > added for d in _along(given, len(given["self"])))
+    if base == "constant_pad_nd":
+        ends = {len(given["self"]) - 1 - at for at, width in enumerate(given["pad"][1::2]) if width}
+        return not ends.isdisjoint(grown.get("self", ()))
+    if "index_put" in base and padded.has_only_given_indices:
+        return True
+    if _WHOLE.fullmatch(base) or (_MATRICES.fullmatch(base) and "dim" not in given):
+        return any(_WHOLE.fullmatch(base) or max(dims) >= len(given[key]) - 2 for key, dims in grown.items())
     if base == "cat":
         pairs = [*zip(real.arguments["tensors"], given["tensors"], strict=False)][:-1]
         return any(given["dim"] % len(long) in _grown(short, long) for short, long in pairs if long)

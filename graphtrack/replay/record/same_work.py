@@ -1,6 +1,7 @@
 """A capture has to do what its warm-up did, though code can tell the two apart."""
 
 import collections
+import pathlib
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -18,6 +19,14 @@ Work = collections.Counter[tuple[Site | None, str, bool]]
 _TRUSTED = frozenset({"torch", "transformers"})  # in a capture they compute the same values by other ops
 _CAPTURES_OWN = ("aten._to_copy.default", "graphtrack.upload")  # a capture has no autocast cache
 _REMEDY = "Have it do the same whether or not the stream is capturing."
+
+
+class OtherPath(Obstacle):
+    """The program's code left out some work in a capture, or wrote more state. Padding may be why."""
+
+
+def is_trusted(file: str) -> bool:
+    return is_installed(file) and not _TRUSTED.isdisjoint(pathlib.PurePath(file).parts)
 
 
 def work_of(recording: Recording, without: Iterable[range] = ()) -> Work:
@@ -71,9 +80,11 @@ class Askers:
             missing = [key for line, key in before.items() if line not in now]
             extra = [key for line, key in now.items() if line not in before]
         for site, name, _ in missing[:1]:
-            raise Obstacle(f"its capture left out `{name}`, which its warm-up ran", _REMEDY, site=site, retry=True)
-        for site, name, _ in extra[:1]:
-            raise Obstacle(f"its capture ran `{name}`, which its warm-up did not", _REMEDY, site=site, retry=True)
+            kind = Obstacle if site and is_trusted(site.file) else OtherPath
+            raise kind(f"its capture left out `{name}`, which its warm-up ran", _REMEDY, site=site, retry=True)
+        for site, name, writes_state in sorted(extra, key=lambda key: not key[2])[:1]:
+            kind = OtherPath if writes_state else Obstacle
+            raise kind(f"its capture ran `{name}`, which its warm-up did not", _REMEDY, site=site, retry=True)
 
 
 def _own(work: Work, packages: set[str]) -> Work:

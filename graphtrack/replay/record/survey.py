@@ -1,5 +1,6 @@
 """What padding does to a call, found by comparing real calls that have fewer rows with one that fills the bucket."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,17 +15,23 @@ from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record import row_mixing
 from graphtrack.replay.record.journal import Assignment
 from graphtrack.replay.record.row_sample import COPIES, Left, Origin, Sample, Use
+from graphtrack.replay.record.same_work import is_trusted
+from graphtrack.replay.state.slots import same_value
 
 _INDEXED = re.compile(r"aten\._?(index|scatter|put|masked_scatter)")
 _APPENDED = 16  # of the items at the end of a list
 _SAMPLES = 8  # row counts of a bucket that run for real, if the function may tell them apart
-_SAME_PATH = "Do the same for any number of rows, and choose outside the function."
 
 
 class Unpaddable(Obstacle):
     """The function can be graphed, but only for each size on its own. Perhaps that holds only for a single row."""
 
     only_one_row = False
+
+
+def another_path(rows: int, goal: str, site: Site | None = None) -> Unpaddable:
+    remedy = "Do the same for any number of rows, and choose outside the function."
+    return Unpaddable(f"with {rows} rows it takes another path to {goal}", remedy, site=site)
 
 
 def appended(path: str, items: Any) -> Iterator[tuple[str, Any]]:
@@ -55,10 +62,16 @@ class Survey:
         self.samples: list[Sample] = []  # a call that fills the bucket does not show which sizes come from the rows
         self._captured: Sample | None = None
         self._kept: set[str] = set()  # the paths of the tensors that the user has exempted from cutting
-        self._checks_ops = True
+        self._checks_ops, self._reads_sizes, self._trusts_packages = True, False, False
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether its samples have been compared with a padded call."""
+        return self._captured is not None
 
     def add(self, real: Sample, *, reads_sizes: bool) -> None:
         """Raises `Unpaddable`."""
+        self._reads_sizes |= reads_sizes
         for (name, site, _), use in real.uses.items():
             is_blind = _INDEXED.match(name) and any(real.rows in shape for shape in use.unfilled)
             if use.state and use.reads_rows and (is_blind or not self._has_fill):
@@ -76,6 +89,7 @@ class Survey:
     def compare(self, captured: Sample, kept: set[str], *, ran_compiled: bool) -> None:
         """Raises `Unpaddable`, or may note a `doubt`. A compiled callee has other kernels for each size."""
         self._kept, self._checks_ops = kept, not ran_compiled
+        self._trusts_packages = any(site and is_trusted(site.file) for _, site, _ in captured.uses)
         for real in self.samples:
             self._judge(real, captured)
         self._captured = captured
@@ -85,6 +99,7 @@ class Survey:
             self._compare_ops(real, captured)
             for path, left in captured.left.items():
                 self._compare_left(real, path, left)
+            self._compare_rest(real, captured)
         except Unpaddable as error:
             if real.rows == 1:  # which broadcasts, and often takes other ops
                 error.only_one_row, self._fewest = True, 2
@@ -92,34 +107,53 @@ class Survey:
                 self.served -= {1} if self.samples else self.served - {self._size}
             raise
 
+    def _is_exempt(self, site: Site | None) -> bool:
+        """In a capture, transformers may compute the same values by other ops, and so may a package that calls it."""
+        return self._trusts_packages and site is not None and is_installed(site.file)
+
     def _compare_ops(self, real: Sample, captured: Sample) -> None:
+        judge = functools.partial(row_mixing.problem, added=self._size - real.rows, has_fill=self._has_fill)
         for place, use in captured.uses.items():
             name, site, _ = place
-            # In a capture, a library may compute the same values by other ops.
-            is_own = self._checks_ops and name not in COPIES and not (site and is_installed(site.file))
+            is_own = self._checks_ops and name not in COPIES and not self._is_exempt(site)
             if (other := real.uses.get(place)) is None:
                 if use.state:
                     raise _writes_state(name, site)
             elif _writes_elsewhere(other, use):
                 raise _writes_state(name, site)
-            elif found := row_mixing.problem(name, other, use, has_fill=self._has_fill):
+            elif found := judge(name, other, use, is_trusted=self._is_exempt(site)):
                 raise Unpaddable(*found, site=site)
             elif use.results != other.results and schemas.draws(name, use.arguments):
                 remedy = "They are as random as eager's, but not the same ones. Draw outside to get those."
                 self.doubt = Obstacle(f"`{name}` draws random numbers for the padded rows too", remedy, site=site)
             if is_own and any(use.needed) and (other is None or not _are_same(other.origins, use.origins)):
-                raise Unpaddable(f"with {real.rows} rows it takes another path to `{name}`", _SAME_PATH, site=site)
+                raise another_path(real.rows, f"`{name}`", site)
+
+    def _compare_rest(self, real: Sample, captured: Sample) -> None:
+        """What only the real call did."""
+        missing = [path for path in real.left if path.startswith("result") and path not in captured.left]
+        # If what it replaced is not there any more, it was initializing.
+        is_repeated = all(same_value(real.held[path], captured.held.get(path, ...)) for path in real.stored)
+        if self._reads_sizes and is_repeated:
+            missing += [path for path in real.stored if not path.startswith(captured.stored)]
+        for path in missing[:1]:
+            raise another_path(real.rows, f"`{path}`")
+        for (name, site, _), use in ((place, use) for place, use in real.uses.items() if place not in captured.uses):
+            if use.state and self._reads_sizes and self.is_judged and self._checks_ops and not self._is_exempt(site):
+                raise another_path(real.rows, f"`{name}`", site)
 
     def _compare_left(self, real: Sample, path: str, left: Any) -> None:
-        known = real.left.get(path, None if path.startswith("result") or isinstance(left, Left) else left)
+        known = real.left.get(path, ... if path.startswith("result") or isinstance(left, Left) else left)
         if not isinstance(left, Left):
             if known != left and known == known:
                 raise Unpaddable(f"`{path}` would depend on the padded rows' count", "Compute it outside.")
         elif path not in self._kept:
             self._long_dims(real, path, left.shape)
-            is_own = not any(type(name) is tuple and name[1] and is_installed(name[1].file) for name in left.origin)
-            if self._checks_ops and is_own and known and not _are_same([known.origin], [left.origin]):
-                raise Unpaddable(f"with {real.rows} rows it takes another path to `{path}`", _SAME_PATH)
+            is_own = self._checks_ops and not any(type(n) is tuple and self._is_exempt(n[1]) for n in left.origin)
+            if isinstance(known, Left) and (
+                known.dtype != left.dtype or (is_own and not _are_same([known.origin], [left.origin]))
+            ):
+                raise another_path(real.rows, f"`{path}`")
 
     def cuts(self, padding: Padding, result: Any, assignments: list[Assignment]) -> Cuts:
         """Of a padded call: the dimensions to cut back. Raises `Unpaddable` if that would not give eager's shapes."""

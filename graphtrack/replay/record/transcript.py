@@ -45,6 +45,7 @@ class Transcript:
     def __init__(self, before: Snapshot) -> None:
         self.entries: list[_Entry] = []
         self.ran_compiled = False
+        self.rows = 0  # of a call in a bucket, with any padding
         self._slots: dict[int, list[tuple[str, int]]] = defaultdict(list)  # paths and byte offsets, by serial number
         self._born: dict[int, int] = {}  # in the order of their first use
         self._unaligned: set[str] = set()
