@@ -7,7 +7,7 @@ A handler that raises can strike between any two lines, a `finally` block's amon
 import _signal  # type: ignore[import-not-found]
 import sys
 import threading
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from graphtrack.compat.dispatcher import never_compiled
@@ -63,6 +63,19 @@ class Postponed:
             except BaseException:
                 self._deliver(frame)
                 raise
+
+
+def handler_codes() -> set[CodeType]:
+    """Of the program's handlers."""
+    given = [*map(_get, _NUMBERS)]
+    handlers = [h._handlers.get(n) if type(h) is Postponed else h for n, h in zip(_NUMBERS, given, strict=True)]
+    return {code for h in handlers if callable(h) and type(code := getattr(h, "__code__", None)) is CodeType}
+
+
+def has_interrupted(frame: FrameType) -> bool:
+    """Whether a handler's new frame is a signal's, which passes it a frame."""
+    given = (item for value in frame.f_locals.values() for item in (value if type(value) is tuple else (value,)))
+    return any(type(item) is FrameType for item in given)
 
 
 class Allowed:

@@ -90,6 +90,63 @@ def test_a_context_manager_can_swallow_a_failed_check(bench, writes):
     bench.same(program, graphed=not writes)
 
 
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+def test_a_check_that_fails_and_is_swallowed_in_the_capture_does_not_fix_the_path(bench):
+    def function(x):
+        with contextlib.suppress(ValueError):
+            if (x < 0).any():
+                raise ValueError
+            return x.sqrt()
+        return x * 0
+
+    bench.same(lambda wrap: [*map(wrap(function), map(bench.vector, (-9, -9, -9, 1, -9)))], graphed=False)
+
+
+def test_a_write_on_the_device_stands_when_a_later_check_of_a_cpu_tensor_fails(cuda):
+    def program(wrap):
+        count = cuda.vector()
+
+        def function(sizes):
+            count.add_(1)
+            if (sizes < 0).any():
+                raise ValueError
+            return count * 2
+
+        return outcomes(wrap(function), [x.cpu() for x in one_bad(cuda, -9)]), count
+
+    cuda.same_eagerly(program, "after a write to state on the device")
+
+
+def test_a_check_after_a_write_raises_a_class_that_it_finds_in_an_attribute(bench):
+    def program(wrap):
+        count, errors = bench.vector(), types.SimpleNamespace(Bad=IndexError)
+
+        def function(x):
+            count.add_(1)
+            if (x < 0).any():
+                raise errors.Bad
+            return x * 2
+
+        return outcomes(wrap(function), one_bad(bench, -9)), count
+
+    bench.same_eagerly(program, "its error's class")
+
+
+def test_a_call_that_fails_a_check_after_a_write_draws_no_later_numbers(bench):
+    def program(wrap):
+        count = bench.vector()
+
+        def function(x):
+            count.add_(1)
+            if (x < 0).any():
+                raise ValueError
+            return x + torch.rand_like(x)
+
+        return outcomes(wrap(function), one_bad(bench, -9)), count
+
+    bench.same(program, strict=True)
+
+
 def test_a_step_that_fails_a_librarys_check_leaves_the_weights_alone(bench):
     def program(wrap):
         net = bench.net()

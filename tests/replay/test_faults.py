@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import types
 import warnings
 
@@ -244,3 +245,13 @@ def test_a_handler_of_the_users_gets_every_signal_that_came_during_a_capture():
     finally:
         signal.signal(signal.SIGINT, previous)
     assert (next(count), function.stats.captures) == (4, 1)
+
+
+def test_what_a_handler_does_during_a_warm_up_is_not_the_functions_doing():
+    function, times = graphtrack.capture(lambda x: (signal.raise_signal(signal.SIGUSR1), x + 1)[1], strict=True), []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: times.append(time.time()))
+    try:
+        results = [function(torch.ones(1)).item() for _ in range(4)]
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (results, function.stats.replays) == ([2] * 4, 3)

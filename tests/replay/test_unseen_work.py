@@ -101,6 +101,22 @@ def test_a_launch_on_a_stream_that_is_not_capturing_is_refused(cuda, copy, alloc
     assert "out.data_ptr()" in message
 
 
+@pytest.mark.parametrize("streams", [(0, None), (None, 0), (None, None)])
+def test_a_launch_on_the_default_stream_is_found_beside_one_in_the_graph(cuda, copy, streams):
+    def step(x):
+        middle, out = torch.zeros_like(x), torch.zeros_like(x)
+        copy(middle.data_ptr(), (source := x + 1).data_ptr(), streams[0])
+        copy(out.data_ptr(), middle.data_ptr(), streams[1])
+        del source
+        return out + 1
+
+    def program(wrap):
+        function = wrap(step)
+        return [function(cuda.vector(i)).tolist() for i in CALLS]
+
+    cuda.same_eagerly(program, "kernel that is not in the graph") if 0 in streams else cuda.same(program, strict=True)
+
+
 def test_a_custom_op_that_launches_on_the_default_stream_is_refused(cuda, copy):
     @torch.library.custom_op("unseen_work::stray", mutates_args=())
     def stray(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from graphtrack.compat import schemas
 from graphtrack.observe.observer import Call
 from graphtrack.observe.operators import tensors_in
 from graphtrack.replay.obstacle import Obstacle
-from graphtrack.replay.record.rules import base_name
+from graphtrack.replay.record.rules import RAISED, base_name
 from graphtrack.replay.runtime.checks import SKIP_CHECK, Check, DeviceChecks
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -27,10 +27,15 @@ class CheckCover:
         self.checks: list[tuple[Check, Obstacle]] = []  # each with an obstacle that says where it is
         self._on_device: list[tuple[Check, Obstacle]] = []
         self.has_effects = not can_repeat
+        self._device_writes = self._device_draws = False
 
     def add(self, check: Check, value: Tensor, *, on_side_stream: bool) -> None:
-        check.is_repeatable = not self.has_effects
+        check.is_repeatable, check.follows_draws = not self.has_effects, self._device_draws
         self.checks.append(entry := (check, Obstacle("", "")))
+        if value.is_cpu and bool(value) == check.raises_on:  # if the error is caught, that path would be recorded
+            raise Obstacle(f"{RAISED} the error of a check", _ON_DEVICE, retry=True)
+        if value.is_cpu and self._device_writes:  # the host's ops run ahead of the graph
+            raise _refusal(entry, "of a CPU tensor comes after a write to state on the device")
         if value.is_cuda and self.device is not None:
             self._on_device.append(entry)
             if on_side_stream:
@@ -40,6 +45,8 @@ class CheckCover:
     def note(self, call: Call, state: list[Tensor], *, on_host: bool) -> None:
         """Of any op that is about to be recorded. `state` is what it writes, of the tensors from outside the call."""
         is_unseen = on_host and call.kind == "aten" and not schemas.is_aten(call.function)
+        self._device_writes |= not on_host and bool(state or call.is_collective)
+        self._device_draws |= not on_host and schemas.is_random(call.function)
         if state or call.is_collective or is_unseen or (on_host and schemas.is_random(call.function)):
             self.has_effects = True
             for check, _ in self._on_device if on_host else ():  # the host's ops run ahead of the graph
@@ -89,6 +96,8 @@ class CheckCover:
         for entry in (entry for entry in self.checks if not entry[0].is_repeatable):
             if entry[0].is_watched:
                 raise _refusal(entry, "comes after a write to state, in a `with` that may catch its error")
+            if not entry[0].knows_error:
+                raise _refusal(entry, "comes after a write to state, and does not name its error's class directly")
             if entry[0].is_users and stores:
                 raise _refusal(entry, "decides whether it goes on to store its results")
 

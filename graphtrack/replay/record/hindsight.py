@@ -69,7 +69,7 @@ def check_launches(job: Job, observer: CaptureObserver) -> None:
     if (unseen := observer.unseen) is None:
         return
     can_launch = unseen_kernels.can_launch(hints, job.snapshot)
-    site = unseen.unused_pointer(observer.host.literals.values()) if can_launch else None
+    site = unseen.unused_pointer(observer.host.literals.values(), observer.recorder.recording) if can_launch else None
     if site is None and (can_launch or not observer.sees_all):
         site = unseen.unfilled_tensor(observer.recorder.recording)
     if site is not None:

@@ -18,6 +18,7 @@ from graphtrack.compat.dispatcher import never_compiled
 from graphtrack.observe import recorder
 from graphtrack.observe.sites import PACKAGE, is_library
 from graphtrack.observe.source import GENERATED
+from graphtrack.replay import interrupts
 from graphtrack.replay.eager_mark import MARKED
 from graphtrack.replay.obstacle import MOVE_OUT, ON_DEVICE, Obstacle, Obstacles, Stack, stack_of
 from graphtrack.replay.record import collecting, effects, process_state, purity, rules
@@ -88,7 +89,7 @@ class Profile:
         self._slots, self._cleanup = slots, contextlib.ExitStack()
         self._late: list[Obstacle] = []  # they count if the call returns
         self._saved_random_at: tuple[int, int] | None = None  # a frame and its offset
-        self._thread = threading.get_ident()
+        self._thread, self._handlers = threading.get_ident(), set() if capturing else interrupts.handler_codes()
 
     def __enter__(self) -> "Profile":
         self.balance = Balance(self.names, self._slots, undoes=self._capturing)
@@ -153,6 +154,8 @@ class Profile:
 
     def _meet(self, frame: FrameType) -> tuple[CodeType, str | None]:
         code = frame.f_code
+        if self._handlers and code in self._handlers and interrupts.has_interrupted(frame):
+            return code, "bookkeeping"  # what it does is not the call's doing
         file = code.co_filename
         role = next(
             (role for (end, name), role in _LANDMARKS.items() if name == code.co_name and file.endswith(end)), None

@@ -39,7 +39,8 @@ def check_under_way() -> Check | None:
     text = f"the check `{site.text}` at {format_site(site)} failed"
     if user is not None and user != site:
         text += f"\n  reached from {format_site(user)}   {user.text}"
-    return Check(raises_on, _check_error(error), text, not is_library(site.file), is_watched)
+    is_known = error is not RuntimeError or "RuntimeError" in frame.f_code.co_names  # it stands for any other, too
+    return Check(raises_on, _check_error(error), text, not is_library(site.file), is_watched, is_known)
 
 
 def _context_managers(frame: FrameType) -> list[Any]:

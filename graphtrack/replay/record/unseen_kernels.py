@@ -13,7 +13,7 @@ from graphtrack.compat import graph_nodes
 from graphtrack.liveness import dataflow
 from graphtrack.liveness.records import Recording, Site
 from graphtrack.memory.layout import is_released, span_nbytes
-from graphtrack.observe.recorder import next_step
+from graphtrack.observe.recorder import next_step, serial
 from graphtrack.observe.sites import user_site
 from graphtrack.replay import advice
 from graphtrack.replay.obstacle import Obstacle
@@ -38,8 +38,9 @@ class _Gain(NamedTuple):
 class _Pointer(NamedTuple):
     """A storage whose address the function took."""
 
-    gap: int  # how many ops had run
+    gap: int  # how many ops and launches had run
     step: int
+    storage: int
     span: range
     site: Site | None
 
@@ -92,7 +93,7 @@ class UnseenKernels:
             words = [word for each in read for word in each or ()]
             if words or None in read:
                 self.between_ops.append(_Gain(next_step(), None if None in read else words))
-            self._count = count
+            self._count, self._gap = count, self._gap + 1
 
     def note_custom_op(self) -> None:
         """At the end of one."""
@@ -101,26 +102,39 @@ class UnseenKernels:
 
     def note_pointer(self, tensor: Tensor) -> None:
         if tensor.is_cuda and not self._depth and tensor.layout is torch.strided and tensor.numel():
+            if self._count_nodes() not in (None, self._count):
+                self.collect()
             start = (storage := tensor.untyped_storage()).data_ptr()
-            self._pointers.append(_Pointer(self._gap, next_step(), range(start, start + storage.nbytes()), user_site()))
+            span = range(start, start + storage.nbytes())
+            self._pointers.append(_Pointer(self._gap, next_step(), serial(storage), span, user_site()))
 
     def may_use(self, spans: list[range]) -> bool:
         return any(_mentions(gain, spans) for gain in self.between_ops)
 
     # Launches that missed the capture.
 
-    def unused_pointer(self, literals: Iterable[UntypedStorage]) -> Site | None:
-        """Where addresses were taken together, of which none reached a kernel or a table."""
+    def unused_pointer(self, literals: Iterable[UntypedStorage], recording: Recording) -> Site | None:
+        """Where addresses were taken together, of which none reached a kernel or a table.
+
+        The next launch may take some of them, so one counts alone if it is of an input or an op's result that is then
+        not used at all. Any other may be of a workspace that was not needed.
+        """
         if not self._pointers:
             return None
         tables = (graph_nodes.bytes_at(s.data_ptr(), s.nbytes()) for s in literals if s.nbytes() <= _MAX_TABLE_NBYTES)
         stored = _Gain(next_step(), [word for table in tables for word in graph_nodes.words_in(table)])
         gains = [*self.between_ops, *(_Gain(step, None) for step in self._custom_steps), stored]
-        for _, together in itertools.groupby(self._pointers, lambda pointer: pointer.gap):
-            first, *others = together
-            spans = [pointer.span for pointer in (first, *others)]
-            if not any(gain.step > first.step and _mentions(gain, spans) for gain in gains):
-                return first.site
+        storage_of = {view.id: view.storage for view in recording.views}
+        last_read = {storage_of[view]: op.step for op in recording.ops for view in op.reads}
+        filled = {storage_of[view] for op in recording.ops for view in op.writes}
+        filled.update(storage.id for storage in recording.storages if storage.origin == "input")
+        for _, group in itertools.groupby(self._pointers, lambda pointer: pointer.gap):
+            together = [*group]
+            missed = [p for p in together if not any(g.step > p.step and _mentions(g, [p.span]) for g in gains)]
+            for pointer in missed:
+                is_wasted = pointer.storage in filled and last_read.get(pointer.storage, 0) < pointer.step
+                if is_wasted or len(missed) == len(together):
+                    return pointer.site
         return None
 
     def unfilled_tensor(self, recording: Recording) -> Site | None:

@@ -24,6 +24,8 @@ class Check:
     text: str
     is_users: bool
     is_watched: bool  # by a context manager that may swallow the error, or act on it
+    knows_error: bool  # `error` is of the class that the check raises
+    follows_draws: bool = False  # on the device
     is_repeatable: bool = False  # a replay that fails it has had no effect, so the call can be made again for real
 
     def on_host(self, value: Tensor) -> None:
@@ -101,7 +103,8 @@ class DeviceChecks:
         torch.cuda.current_stream(self._flags.device).synchronize()
         if self._bytes[MAX_CHECKS]:
             check = self._checks[bytes(self._bytes).find(1)]
-            for generator, offset in zip(self._generators, self._offsets, strict=True) if check.is_repeatable else ():
+            rewinds = check.is_repeatable or not check.follows_draws
+            for generator, offset in zip(self._generators, self._offsets, strict=True) if rewinds else ():
                 generator.set_offset(offset)
             raise FailedCheck(check)
 
