@@ -50,6 +50,18 @@ def draws(name: str, given: dict[str, Any]) -> bool:
     )
 
 
+@functools.cache
+def with_generator(op: Any) -> Any:
+    """The overload of a random ATen operator that takes the same arguments and `generator=`, or None."""
+
+    def others(each: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in each._schema.arguments if a.name != "generator"]
+
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    takers = (each for each in overloads if any(a.name == "generator" and a.kwarg_only for a in each._schema.arguments))
+    return next((each for each in takers if others(each) == others(op)), None)
+
+
 def is_random(function: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in _tags(function)
 

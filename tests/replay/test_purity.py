@@ -334,6 +334,29 @@ def test_another_threads_draws_are_neither_undone_nor_blamed(bench):
     assert len(set(drawn)) == len(drawn)
 
 
+def test_another_threads_draws_from_the_generator_of_a_cpu_call_are_not_undone():
+    drawn, stop = [], threading.Event()
+
+    def load():
+        while not stop.wait(0.0002):
+            drawn.append(torch.rand((), dtype=torch.float64).item())
+
+    def step(x):
+        for _ in range(50):
+            x = torch.nn.functional.dropout(x) + torch.randn(8)
+        return x
+
+    function, thread = graphtrack.capture(step, strict=True), threading.Thread(target=load)
+    thread.start()
+    try:
+        for _ in range(8):
+            function(torch.ones(8))
+    finally:
+        stop.set()
+        thread.join()
+    assert len(set(drawn)) == len(drawn)
+
+
 def test_a_handlers_exception_comes_out_of_the_call_that_captures(bench):
     def time_out(number, frame):
         raise TimeoutError

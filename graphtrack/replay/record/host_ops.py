@@ -41,6 +41,7 @@ class HostRecorder:
         self._is_born, self._borrowed = recorder.is_born, borrowed
         self._sources: dict[int, Sources] = {}
         self._undo: dict[object, Callable[[], object]] = {}
+        self._scratch = torch.Generator()
 
     def literal(self, storage: UntypedStorage) -> None:
         """Note a storage that was filled behind the dispatcher's back, as by `torch.tensor([1, 2])`."""
@@ -59,7 +60,10 @@ class HostRecorder:
     def perform(self, call: Call, observer: Observer, around: Callable[..., Any] | None = None) -> Any:
         """A replay gives the op and its arguments to `around`, if there is one."""
         function, is_random = call.function, schemas.is_random(call.function)
-        if is_random:  # the dispatcher hands over a new Python object each time; undoing leaves the earliest state
+        if is_random and schemas.is_aten(function) and (taker := schemas.with_generator(function)) is not None:
+            # Rewinding the real generator would also take back what another thread has drawn since.
+            call.function = lambda *args, **kwargs: taker(*args, **kwargs | {"generator": self._scratch})
+        elif is_random:  # the dispatcher hands over a new Python object each time; undoing leaves the earliest state
             generator = call.kwargs.get("generator") or torch.default_generator
             self._undo[object()] = functools.partial(generator.set_state, generator.get_state())
         if "rnn_layer" in call.name and torch.is_grad_enabled():  # only then does it return its workspace
