@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphtrack.compat import inductor
-from graphtrack.compile import scalars
+from graphtrack.compile import checkpoints, scalars
 from graphtrack.compile.batch_sizes import SizesFromTensors, narrowed
 from graphtrack.errors import GraphtrackError
 from graphtrack.liveness.ranges import apart
@@ -62,6 +62,7 @@ def backend(
         function = _Compiled(fused, graph, written, inductor.size_check(graph) if buckets else None)
     elif scalars.has_cpu_scalars(graph):
         scalars.keep_in_tensors(graph)
+    checkpoints.call_directly(graph)  # Inductor is done with it
     if buckets is not None:
         function = SizesFromTensors(function, examples)
         kept = function.kept

@@ -10,6 +10,8 @@ from graphtrack.compat.inductor import example_of
 
 _COMMUTING = (operator.add, operator.mul, torch.add, torch.mul)
 _ARITHMETIC = (*_COMMUTING, operator.sub, operator.truediv, torch.sub, torch.div)
+_ON_NUMBERS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
+_CONSTANT = torch.ops.aten.scalar_tensor.default  # as the 1 of `1 - t` becomes
 
 
 def _is_cpu_scalar(value: object) -> bool:
@@ -22,14 +24,33 @@ def has_cpu_scalars(graph: GraphModule) -> bool:
 
 def keep_in_tensors(graph: GraphModule) -> None:
     """For unfused ops: arithmetic takes the scalar tensor itself, and not its `.item()`."""
-    for item in list(graph.graph.find_nodes(op="call_method", target="item")):
-        source = item.args[0]
-        is_input = source.op == "placeholder" and len(source.users) == 1
-        is_float = _is_cpu_scalar(example := example_of(source)) and example.dtype is torch.float64
-        if is_input and is_float and all(_takes_either(user, item) for user in item.users):
-            item.replace_all_uses_with(source)
-            graph.graph.erase_node(item)
+    items = [item for item in graph.graph.find_nodes(op="call_method", target="item") if _is_float_input(item.args[0])]
+    numbers = set(items)
+    for node in graph.graph.nodes:
+        if _is_exact(node) and not numbers.isdisjoint(node.all_input_nodes):
+            numbers.add(node)
+    while staying := {
+        number
+        for number in numbers
+        if not all(user in numbers or _takes_either(user, number) for user in number.users)
+        or not (number in items or numbers.issuperset(number.all_input_nodes))
+    }:
+        numbers -= staying
+    for item in numbers.intersection(items):
+        item.replace_all_uses_with(item.args[0])
+        graph.graph.erase_node(item)
     graph.recompile()
+
+
+def _is_float_input(node: Node) -> bool:
+    is_float = _is_cpu_scalar(example := example_of(node)) and example.dtype is torch.float64
+    return is_float and node.op == "placeholder" and len(node.users) == 1
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it is arithmetic on floats that float64 tensors would do alike. Those would divide by zero."""
+    is_on_floats = node.target in _ON_NUMBERS and isinstance(example_of(node), torch.SymFloat)
+    return is_on_floats and not (node.target is operator.truediv and isinstance(node.args[1], Node))
 
 
 def _takes_either(node: Node, number: Node) -> bool:
@@ -53,6 +74,8 @@ def upload_scalars(graph: Graph) -> None:
                 moved = graph.call_function(torch.ops.prims.device_put.default, (node, device, True))
             for user in users:
                 user.replace_input_with(node, moved)
+        elif node.target is _CONSTANT:
+            node.update_kwarg("device", device)
         with value.fake_mode:
             moved.meta["val"] = torch.empty((), dtype=value.dtype, device=device)
 
@@ -67,9 +90,9 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _movable(graph: Graph) -> list[Node]:
-    """The scalar inputs and what is computed from them alone, less any that has to do with a tensor that stays."""
+    """The scalar inputs and what is computed from them and constants, less any that meets a tensor that stays."""
     scalars = [node for node in graph.nodes if node.users and _is_cpu_scalar(node.meta.get("val"))]
-    moving = {node for node in scalars if node.op == "placeholder" or _is_pointwise(node)}
+    moving = {node for node in scalars if node.op == "placeholder" or node.target is _CONSTANT or _is_pointwise(node)}
 
     def can_take(user: Node, node: Node) -> bool:
         if user.op == "output":

@@ -10,6 +10,7 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import graphtrack
 
@@ -136,7 +137,7 @@ def test_inductors_modes_and_options_reach_it_without_its_own_graphs(bench, monk
 def test_a_changing_scalar_costs_no_capture_forward_or_backward(bench, kind):
     def program(wrap):
         net, seen = nn.Linear(8, 2).to(bench.device), []
-        function = wrap(lambda x, heat, shift: net(x) / heat + shift * x[:, :2])
+        function = wrap(lambda x, heat, shift: net(x) / heat + (1 - shift) * x[:, :2] + shift * x[:, 2:4])
         for i in range(12):
             seen.append(function(bench.rows(i), kind(0.5 + i / 10), kind(i / 4 + 2)))
             seen[-1].square().sum().backward()
@@ -146,6 +147,15 @@ def test_a_changing_scalar_costs_no_capture_forward_or_backward(bench, kind):
     stats = graphtrack.compiled()[-1].stats
     assert (stats.captures, stats.eager_calls) == (1, 1)
     assert stats.replays >= 10
+
+
+def test_an_unfused_checkpoint_has_the_gradient_of_the_dropout_that_ran(bench):
+    def program(wrap):
+        inner = lambda x: checkpoint(nn.functional.dropout, x.sin(), use_reentrant=False)  # noqa: E731
+        function, x = wrap(lambda x: checkpoint(lambda y: inner(y).square(), x, use_reentrant=False)), bench.rows()
+        return [torch.autograd.grad(function(x.requires_grad_()).sum(), x) for _ in CALLS]
+
+    bench.same(program, wrap=functools.partial(backend, options={"compiler": "aten"}))
 
 
 @pytest.mark.parametrize(
