@@ -25,6 +25,15 @@ def test_a_cpu_scalar_that_changes_is_uploaded(cuda, dtype):
     assert (stats.captures, stats.eager_calls) == (2, 2)
 
 
+def test_a_changing_cpu_scalar_may_be_a_weight(cuda):
+    def program(wrap):
+        average = cuda.vector()
+        function = wrap(lambda x, weight: average.lerp_(x, weight) * 2)
+        return [function(cuda.vector(i), torch.tensor(1 / (i + 1))) for i in CALLS]
+
+    assert cuda.same(program, strict=True).stats.captures == 2
+
+
 def test_an_uploaded_scalar_keeps_the_range_that_a_half_precision_kernel_gives_it(cuda):
     def program(wrap):
         function = wrap(operator.mul)
@@ -82,12 +91,25 @@ def test_a_pinned_batch_is_uploaded_with_no_wait(cuda, monkeypatch, rows):
     torch.testing.assert_close(results, [*map(step, batches)])
 
 
-def test_an_upload_with_no_wait_comes_after_a_queued_download(cuda):
+@pytest.mark.parametrize("index", [..., 0], ids=["batch", "scalar"])
+def test_an_upload_with_no_wait_comes_after_a_queued_download(cuda, index):
     def program(wrap):
-        function, host, seen = wrap(lambda x: x.cuda(non_blocking=True) + 1), torch.zeros(8).pin_memory(), []
+        function, host, seen = wrap(lambda x: x.cuda(non_blocking=True) + 1), torch.zeros(8).pin_memory()[index], []
         for i in CALLS:
-            host.copy_(cuda.vector(i) * 2, non_blocking=True)
+            host.copy_(cuda.vector(i)[index] * 2, non_blocking=True)
             seen.append(function(host))
+        return seen
+
+    cuda.same(program, strict=True)
+
+
+def test_an_upload_of_rebound_state_comes_after_its_download(cuda):
+    def program(wrap):
+        state, seen = {}, []
+        function = wrap(lambda: state["offloaded"].cuda() + 1)
+        for i in CALLS:
+            state["offloaded"] = (cuda.vector(i) * 2).to("cpu", non_blocking=True)
+            seen.append(function())
         return seen
 
     cuda.same(program, strict=True)

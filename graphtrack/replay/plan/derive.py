@@ -33,7 +33,7 @@ from graphtrack.replay.plan.replay_plan import (
     ReplayPlan,
     Step,
 )
-from graphtrack.replay.plan.uploading import queued_uploads, still_staged
+from graphtrack.replay.plan.uploading import awaited, queued_uploads, still_staged
 from graphtrack.replay.record.stand_ins import Buffer, Member, array_over
 from graphtrack.replay.record.trace import Trace, survivors
 from graphtrack.replay.runtime import address_swap
@@ -60,8 +60,7 @@ def derive(trace: Trace) -> ReplayPlan:
         steps.append(QueueUploads(tuple(queued.values())))
         storages.staged = still_staged(trace, storages.staged, queued)
     if cuda is not None:
-        on_host = (s for s in storages.tensors if s.value.is_cpu and s.value.dim() and queued is None)
-        uploaded = tuple(find[s] for s in on_host if s.argument or storages.tensors[s] in storages.keepalive)
+        uploaded = awaited(trace, storages.buffers, storages.keepalive, queued)
         op_count = len(storages.recording.ops) - len(trace.host_ops)
         steps.append(LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks or None, cuda.trailing))
         cuda.uploads.send_constants()

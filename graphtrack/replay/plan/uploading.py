@@ -19,8 +19,7 @@ def queued_uploads(trace: Trace, buffers: dict[Slot, Buffer], written: Container
     """None if a replay has to wait for the device before it reads a pinned tensor."""
     if trace.cuda is None or trace.cuda.uploads.waits:
         return None
-    on_host = (slot for slot in trace.job.snapshot.of_kind(Kind.TENSOR) if slot.value.is_cpu and slot.value.numel())
-    slots = {buffers[s].storage if s in buffers else serial(s.value.untyped_storage()): s for s in on_host}
+    slots = {storage: slot for slot, storage in _on_host(trace, buffers).items()}
     queued: Queued = {}
     for each in trace.host_ops:
         if not isinstance(upload := each.function, Upload):
@@ -36,6 +35,25 @@ def queued_uploads(trace: Trace, buffers: dict[Slot, Buffer], written: Container
         is_whole = (window.sizes, window.strides, window.offset) == (real.shape, real.stride(), 0)
         queued[each.op.step] = upload, trace.find[slot] if is_whole else Expr(_view, (trace.find[slot], *window[3:6]))
     return queued
+
+
+def awaited(
+    trace: Trace, buffers: dict[Slot, Buffer], in_place: Container[int], queued: Queued | None
+) -> tuple[Variable, ...]:
+    """The tensors that the host reads for the device. If one is pinned, a download into it may still be queued."""
+    uploads = (each for each in trace.host_ops if isinstance(each.function, Upload))
+    sources = {each.args[0].storage for each in uploads if each.op.step not in (queued or ())}
+    return tuple(
+        trace.find[slot]
+        for slot, storage in _on_host(trace, buffers).items()
+        if storage in sources or (queued is None and slot.value.dim() and (slot.argument or storage in in_place))
+    )
+
+
+def _on_host(trace: Trace, buffers: dict[Slot, Buffer]) -> dict[Slot, int]:
+    """With the storage on which the capture saw each."""
+    slots = (slot for slot in trace.job.snapshot.of_kind(Kind.TENSOR) if slot.value.is_cpu and slot.value.numel())
+    return {s: buffers[s].storage if s in buffers else serial(s.value.untyped_storage()) for s in slots}
 
 
 def _view(tensor: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], shift: int) -> Tensor:

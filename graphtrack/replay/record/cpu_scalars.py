@@ -21,6 +21,7 @@ _ARITHMETIC = {"aten.rsub.Tensor": _aten.rsub.Tensor} | {
     for suffix in ("", "_")
 }
 _OTHERS = {f"aten.{name}.Tensor" for name in ("eq", "ne", "lt", "le", "gt", "ge", "fill_")}
+_OTHERS |= {f"aten.{name}{end}.Tensor" for name in ("lerp", "clamp", "clamp_min", "clamp_max") for end in ("", "_")}
 _OTHERS |= {"aten.maximum.default", "aten.minimum.default", "aten.where.self"}
 _HALVES = (torch.float16, torch.bfloat16)
 
