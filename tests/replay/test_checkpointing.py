@@ -51,3 +51,21 @@ def test_nested_checkpoints_repeat_the_same_numbers(bench):
         return [p.grad for p in layers.parameters()]
 
     bench.same(program, strict=True, tolerance=1e-5)
+
+
+def test_a_draw_of_another_size_than_the_warm_ups_is_warmed_up_again(cuda):
+    """A larger draw takes more of a real generator's sequence, and no guard has the size before the first capture."""
+
+    def program(wrap):
+        sizes, x = [8] * 2000, cuda.vector().requires_grad_()
+
+        def step():
+            noise = torch.rand(sizes[3], device=cuda.device)
+            y = checkpoint(lambda x: nn.functional.dropout(x) * x, x, use_reentrant=False)
+            return noise[:8], y.detach(), torch.autograd.grad(y.sum(), x)
+
+        step = wrap(step)
+        seen, sizes[3] = [step()], 1 << 20
+        return seen + [step() for _ in STEPS]
+
+    assert cuda.same(program, strict=True).stats.eager_calls == 2

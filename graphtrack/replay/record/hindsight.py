@@ -28,7 +28,8 @@ def check_call(job: Job, observer: CaptureObserver, stand_ins: StandIns, askers:
     can_redraw = observer.redraws.is_complete and not (job.warmup.differentiable or observer.rnn_dropout)
     if not can_redraw and (observer.redraws.has_repeats or ("checkpoints" in seen and observer.draws)):
         remedy = "Capture the whole step, backward included, or checkpoint around the wrapper."
-        raise Obstacle("it checkpoints random ops, which a replay could not repeat", remedy, names=_SAVING)
+        retry = observer.redraws.has_repeats and not observer.redraws.is_complete  # it drew otherwise than its warm-up
+        raise Obstacle("it checkpoints random ops, which a replay could not repeat", remedy, names=_SAVING, retry=retry)
     if made := [new for key, new in observer.drawn_from.items() if key not in job.warmup.drawn_from]:
         raise made[0][1]
     if "hooks" in seen and job.warmup.differentiable:

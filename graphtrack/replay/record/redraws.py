@@ -39,7 +39,8 @@ def _describe(call: Call) -> tuple[Any, ...] | None:
     """None unless it draws from a default generator."""
     if not schemas.is_random(call.function) or torch.Generator in map(type, (*call.args, *call.kwargs.values())):
         return None
-    return call.name, *((tensor.shape, tensor.dtype) for tensor in tensors_in(call.args))
+    sizes = [arg for arg in call.args if type(arg) is int or isinstance(arg, list | tuple)]  # as of `rand(size)`
+    return call.name, repr(sizes), *((tensor.shape, tensor.dtype) for tensor in tensors_in(call.args))
 
 
 class DrawLog:
