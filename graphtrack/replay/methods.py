@@ -103,7 +103,8 @@ class ModuleGraphs(Graphed):
         if (method := self._methods.get(name)) is None or method.function is not function:
             method = self._methods[name] = _Method(function)
         if method.graphed is not None:
-            return method.graphed(*args, **kwargs)
+            result = method.graphed(*args, **kwargs)
+            return bound.__self__ if result is self.__wrapped__ else result
         if not (method.returns_tensors or _has_tensor((*args, *kwargs.values()))):
             result = bound(*args, **kwargs)
             method.returns_tensors = type(result) is torch.Tensor

@@ -33,6 +33,10 @@ class Agent(nn.Module):
     def describe(self, x):
         return f"{x.sum().item():.0f}"
 
+    def count(self, x):
+        self.steps += x.sum()
+        return self
+
     def policy(self, x):
         return self.actor
 
@@ -72,6 +76,12 @@ def test_a_method_is_graphed_with_its_state_and_its_gradients(bench):
     replays = agent.stats.replays
     agent.reset(), agent.act(bench.rows())
     assert agent.stats.replays == replays
+
+
+def test_a_method_that_returns_self_returns_the_wrapper(bench):
+    agent = graphtrack.capture(Agent().to(bench.device))
+    assert all(agent.count(bench.vector(i)) is agent for i in CALLS)
+    assert agent.stats.replays
 
 
 def test_a_method_that_takes_no_tensor_is_graphed_if_it_returns_one(bench):
