@@ -9,6 +9,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 import graphtrack
 from graphtrack.replay.record.journal import Journal
@@ -48,6 +49,8 @@ def slot_counts(monkeypatch):
         lambda: set(range(HUGE)),
         lambda: collections.deque([(torch.ones(2), 1.0)] * HUGE),
         lambda: [[0] * 500] * 500,
+        lambda: [[], *[[0] * 500] * 500],
+        lambda: [Trainer(None, [0] * 500) for _ in range(500)],
         lambda: ([0] * HUGE, {"labels": [1] * HUGE}),
         lambda: np.zeros(HUGE, dtype=object),
         lambda: np.zeros((HUGE, 4)),
@@ -55,7 +58,7 @@ def slot_counts(monkeypatch):
         lambda: bytearray(HUGE),
         lambda: collections.Counter(range(HUGE)),
     ],
-    ids=["list", "dict", "set", "replay buffer", "episodes", "pair", "objects", "array", "memmap", "bytes", "subclass"],
+    ids="list,dict,set,replay buffer,episodes,uneven,owners,pair,objects,array,memmap,bytes,subclass".split(","),  # noqa: SIM905
 )
 def test_a_large_container_that_is_only_near_gets_no_slots_and_no_copy(bench, make, slot_counts):
     def program(wrap):
@@ -112,6 +115,8 @@ USES = {
     "isinstance": (numbers, lambda t: t[9] if isinstance(t, list) else 0, put(9, 1)),
     "type": (numbers, lambda t: t[9] if type(t) is list else 0, put(9, 1)),
     "type in a pattern": (numbers, ninth_of_a_sequence, put(9, 1)),
+    "type in a library's table": (words, lambda t: len(tree_leaves(t)), put("new", 0)),
+    "type in words": (numbers, lambda t: t[9] if "list" in f"{type(t)}" else 0, put(9, 1)),
     "subclass": (lambda: collections.Counter(words()), lambda t: t["new"] + len(t), put("new", 3)),
     "bytes": (lambda: bytearray(HUGE), lambda t: memoryview(t)[9], put(9, 1)),
     "key": (words, lambda t: t[f"w{5}"], put("w5", -1)),
@@ -136,6 +141,29 @@ def test_a_change_to_what_the_call_uses_of_a_large_container_is_seen(bench, use)
         f = wrap(lambda x: x * torch.as_tensor(read(state.table)).to(x.device))
         results = [f(bench.vector(i)) for i in range(3)]
         change(state.table)
+        return results + [f(bench.vector(i)) for i in range(3)]
+
+    bench.same(program, strict=True)
+
+
+def test_a_short_list_that_has_grown_is_no_leaf_to_pytree(bench):
+    def program(wrap):
+        heads, results = [], []
+        f = wrap(lambda x: sum(tree_leaves(tree_map(lambda _: x * 2, heads))))
+        for i in range(4):
+            heads.append(i)
+            results += [f(bench.vector(i)) for i in range(3)]
+        return results
+
+    bench.same(program, strict=True)
+
+
+def test_an_array_may_take_the_place_of_a_list_whose_truth_was_asked(bench):
+    def program(wrap):
+        state = types.SimpleNamespace(table=numbers(), is_list=True)
+        f = wrap(lambda x: x * (2 if state.is_list and state.table else 3))
+        results = [f(bench.vector(i)) for i in range(3)]
+        state.table, state.is_list = np.ones(HUGE), False
         return results + [f(bench.vector(i)) for i in range(3)]
 
     bench.same(program, strict=True)

@@ -4,6 +4,7 @@ needs slots which the snapshot lacks. To other threads, and once the capture has
 
 import collections
 import operator
+import sys
 import threading
 import types
 import weakref
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphtrack.compat import autograd
+from graphtrack.observe.sites import PACKAGE
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.state import lazy
@@ -32,7 +34,7 @@ class Proxies:
     """Of one capture."""
 
     def __init__(self, journal: Journal, uses: LazyUses) -> None:
-        self.by_slot = {slot: _Proxy(self, slot) for slot in journal.snapshot.of_kind(Kind.LAZY)}
+        self.by_slot = {slot: _new_proxy(self, slot) for slot in journal.snapshot.of_kind(Kind.LAZY)}
         self.restart: Restart | None = None  # in case the user's code swallows it
         self._journal, self._uses, self._thread = journal, uses, threading.get_ident()
         self._alive = {slot: weakref.ref(proxy) for slot, proxy in self.by_slot.items()}
@@ -113,6 +115,48 @@ class Proxies:
             for slot in kept:
                 self._uses.use_whole(slot.path)
             raise self._stop(kept[0].path)
+
+
+class _ProxyType(type):
+    """A library that looks `type(x)` up in a table, as pytree does, would take a proxy for a leaf and never touch it.
+
+    So each proxy has a class of its own, and a use of that is one of the whole container.
+    """
+
+    instance: Callable[[], "_Proxy | None"] = type(None)
+
+    def __hash__(cls) -> int:
+        _note_type_use(cls)
+        return object.__hash__(cls)
+
+    def __eq__(cls, other: object) -> bool:
+        _note_type_use(cls)
+        return cls is other
+
+    def __ne__(cls, other: object) -> bool:
+        _note_type_use(cls)
+        return cls is not other
+
+    def __repr__(cls) -> str:
+        _note_type_use(cls)
+        return super().__repr__()
+
+    def __getattribute__(cls, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            _note_type_use(cls)
+        return super().__getattribute__(name)
+
+
+def _note_type_use(cls: _ProxyType) -> None:
+    if (proxy := cls.instance()) is not None and not sys._getframe(2).f_code.co_filename.startswith(PACKAGE):
+        _whole(proxy)
+
+
+def _new_proxy(proxies: Proxies, slot: Slot) -> "_Proxy":
+    cls = _ProxyType(_Proxy.__name__, (_Proxy,), {"__slots__": ()})
+    proxy: _Proxy = cls(proxies, slot)
+    cls.instance = weakref.ref(proxy)
+    return proxy
 
 
 class _Proxy:

@@ -15,7 +15,7 @@ from graphtrack.compat import nn_modules
 from graphtrack.replay.state.lazy_uses import LARGE
 from graphtrack.replay.state.mentions import APPEND, Keys
 from graphtrack.replay.state.natives import MAX_VALUE_NBYTES
-from graphtrack.replay.state.slots import PLAIN_DICTS, SEQUENCES, Kind, Slot, is_value, members
+from graphtrack.replay.state.slots import PLAIN_DICTS, SEQUENCES, Kind, Slot, attribute, is_value, members
 from graphtrack.replay.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
     if slot.key in nn_modules.BOOKKEEPING or callable(value):
         return False
     is_forced = slot.path in uses.forced
-    if not (is_forced or _weight(value) > uses.large) or slot.path in uses.whole:
+    if slot.path in uses.whole or not (is_forced or _is_large(value, uses.large, walk.attributes)):
         return False
     only_appends = keys == frozenset([APPEND]) and type(value) in APPENDABLE
     is_bounded = only_appends or (keys is not None and type(value) in PLAIN_DICTS)
@@ -52,7 +52,7 @@ def add(walk: "SlotWalk", slot: Slot, keys: Keys, *, fresh: bool) -> bool:
     for reading in list(uses.readings.get(slot.path, ())) if type(value) in PLAIN else ():
         try:
             found = reading(value)
-        except (TypeError, AttributeError):  # it was of another type
+        except (TypeError, AttributeError, ValueError):  # it was of another type
             continue
         walk.add(slot, "read", reading, found, reading.path(slot.path))
     return True
@@ -91,14 +91,24 @@ def length(container: Any) -> int:
     return _base(container).__len__(container)  # type: ignore[no-any-return]
 
 
-def _weight(value: Any, depth: int = 0) -> int:
-    """About how many slots all of it would take, going by its first item."""
-    if issubclass(type(value), BUFFERS) and not depth:
+def _is_large(value: Any, limit: int, attributes: frozenset[str]) -> bool:
+    """Whether it has more than `limit` items, with those of the containers among them and in their `attributes`."""
+    if issubclass(type(value), BUFFERS):
         nbytes = value.nbytes if isinstance(value, np.ndarray) else len(value)
-        return -(-nbytes * LARGE // MAX_VALUE_NBYTES)
-    if not issubclass(type(value), CONTAINERS) or depth > 2 or ((count := length(value)) <= _FEW and not depth):
-        return 0
-    return count * (1 + _weight(_first(value), depth + 1))
+        return nbytes * LARGE > limit * MAX_VALUE_NBYTES
+    if length(value) <= _FEW:
+        return False
+    pending = [value]
+    while pending:  # items are counted before they are added, so a huge container or a cycle ends this at once
+        if issubclass(cls := type(each := pending.pop()), CONTAINERS):
+            if (limit := limit - length(each)) < 0:
+                return True
+            pending += list(dict.values(each) if issubclass(cls, dict) else _base(each).__iter__(each))
+        elif not (is_value(each) or callable(each) or issubclass(cls, torch.Tensor | types.ModuleType)):
+            own = attribute(each, "__dict__")
+            named = (own[name] for name in attributes.intersection(own)) if type(own) is dict else ()
+            pending += [inner for inner in named if issubclass(type(inner), CONTAINERS)]
+    return False
 
 
 def _is_model(value: Any) -> bool:
