@@ -9,6 +9,7 @@ from graphtrack.compat.dynamo import forces_eager
 
 _VARIABLE = "GRAPHTRACK_DISABLE"
 _ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+DISABLED = "under `graphtrack.disabled()`"
 disabling_threads: list[int] = []  # once for each open `disabled()`. A replay only asks whether this is empty.
 
 
@@ -31,7 +32,7 @@ def disabled() -> Iterator[None]:
 
 def why_disabled() -> str | None:
     if disabling_threads and threading.get_ident() in disabling_threads:
-        return "under `graphtrack.disabled()`"
+        return DISABLED
     if forces_eager():
         return 'under the stance "force_eager"'
     # `get` takes a microsecond to find that a name is absent, and each split call would pay it.

@@ -384,6 +384,7 @@ class Dispatcher:
                 if state is not None and state.is_warm:
                     warmup.add(state.warmup)
                 note_uses(hints, recorder, real, after := hints.snapshot(real.args.value, real.kwargs.value))
+                warmup.note_made(after, recorder)
                 if padded:
                     after = padded.finish(warmup, state.warmup if state else None, recorder, result, after)
                 if after.obstacle is None:

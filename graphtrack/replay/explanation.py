@@ -1,5 +1,6 @@
 """`explain()`: whether it helped, then the problems, worst first, and then the graphs."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from graphtrack.liveness.text import format_nbytes, plural, printable
 from graphtrack.replay.cache import EVICTED, RESET
 from graphtrack.replay.cached_graph import CachedGraph
+from graphtrack.replay.disabling import DISABLED
 from graphtrack.replay.dispatch import Dispatcher
 from graphtrack.replay.graph_listing import list_graphs
 from graphtrack.replay.history import IN_PARTS, History
@@ -18,6 +20,8 @@ from graphtrack.replay.split.splitter import Splitter
 
 _FEW = 3  # entries of a list that are shown
 _PARTS, _WIDTH = 10, 160  # lines, and characters
+_KEEP_TENSOR = "\nIf that goes on, keep one tensor and write to it with `copy_`."
+_KEEP_CACHE = "\nGive each request's cache the same size (for `generate`, pass `max_cache_len`)."
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +47,12 @@ class Explanation:
     def summary(self, *, full: bool) -> list[str]:
         self.history.events.log_drops()
         stats, facts = self.history.stats, filter(None, (self._ops(), self._memory(), *self._times()))
+        disabled = stats.calls - (calls := _enabled_calls(self.history))
+        others = f", and {disabled:,} more with graphs disabled" * bool(disabled)
         return [
-            printable(f"`{self.history.name}`: {plural(stats.calls, 'call')}, {stats.replays:,} replayed ")
-            + f"({_share(stats.replays, stats.calls)}, {plural(stats.captures, 'capture')}), "
-            + f"{stats.eager_calls:,} eager.",
+            printable(f"`{self.history.name}`: {plural(calls, 'call')}, {stats.replays:,} replayed ")
+            + f"({_share(stats.replays, calls)}, {plural(stats.captures, 'capture')}), "
+            + f"{stats.eager_calls - disabled:,} eager{others}.",
             *(f"  {fact}" for fact in facts),
             *_section("Problems:", self._problems(), None if full else _FEW),
         ]
@@ -73,17 +79,17 @@ class Explanation:
         ]
 
     def _ops(self) -> str:
-        stats, plan = self.history.stats, self.dispatcher.last.plan
+        stats, plan, calls = self.history.stats, self.dispatcher.last.plan, _enabled_calls(self.history)
         if not stats.split_calls:
             each = f"; the last replay had {wording.op_count(plan):,}, all in one graph" if plan else ""
-            return f"ops: about {_share(stats.replays, stats.calls)} ran in graphs{each}" if stats.replays else ""
+            return f"ops: about {_share(stats.replays, calls)} ran in graphs{each}" if stats.replays else ""
         if self.splitter is None or self.splitter.op_counts is None:
             last = f"; its last call had {self.splitter.graphed_ops:,} in graphs" if self.splitter else ""
             return f"ops: the eager ones are not counted until the split has settled{last}"
         graphed, total = self.splitter.op_counts
         replayed = stats.replays - stats.split_calls * (1 - graphed / max(total, 1))
         return (
-            f"ops: about {_share(replayed, stats.calls)} ran in graphs; "
+            f"ops: about {_share(replayed, calls)} ran in graphs; "
             f"a split call has {graphed:,} of {plural(total, 'op')} in graphs ({_share(graphed, total)})"
         )
 
@@ -105,9 +111,14 @@ class Explanation:
         lead = f"host time, not the device's: {_duration(replay)} a replay"
         if (eager := timings.typical_seconds("disabled")) is not None:
             yield f"{lead}, {_duration(eager)} an eager call with graphs disabled"
+            if eager > replay:
+                needed = math.ceil(sum(timings.spent_seconds.values()) / (eager - replay))
+                yield f"  Where the host is what a call waits for, {plural(needed, 'replay')} would repay the start-up."
         elif (warmup := timings.typical_seconds("warm-up")) is not None:
             yield f"{lead}, {_duration(warmup)} a warm-up, which is far slower than an eager call"
             yield "  To time eager calls, make a few under `graphtrack.disabled()`."
+        if (plan := self.dispatcher.last.plan) is not None and plan.checked and plan.pool.cuda:
+            yield "  A replay waits for the device, to read its checks. A distribution takes `validate_args=False`."
 
     def _problems(self) -> list[str]:
         """Each is weighed in the calls that it cost."""
@@ -128,6 +139,8 @@ class Explanation:
                 remedy = f"\nPass `max_graphs={self.dispatcher.options.max_graphs + drops}` to keep them all."
                 if (sizes := variation.describe()) and self.dispatcher.budget.can_pad:
                     remedy += printable(f" Or have fewer: {sizes}.") + f"\n{printable(variation.remedy())}"
+            elif "was freed" in cause:
+                remedy = _KEEP_CACHE if re.match(r"`[^`]*(cache|past_key)", cause) else _KEEP_TENSOR
             if cause != RESET:  # a warm-up and a capture each
                 lead = f"{drops:,} graphs were dropped, each" if drops > 1 else "1 graph was dropped,"
                 found.append((2 * drops, f"{lead} since {cause}.{remedy}".rstrip()))
@@ -138,12 +151,16 @@ class Explanation:
 
 def total(histories: list[History], pools: set[ReplayPool]) -> str:
     """The first line of a report on several wrappers."""
-    calls, replays = sum(each.stats.calls for each in histories), sum(each.replays for each in histories)
+    calls, replays = sum(map(_enabled_calls, histories)), sum(each.replays for each in histories)
     seconds = sum(sum(each.events.timings.spent_seconds.values()) for each in histories)
     return (
         f"{plural(len(histories), 'wrapper')}: {plural(calls, 'call')}, {replays:,} replayed "
         f"({_share(replays, calls)}); {format_nbytes(held_nbytes(pools))} held; {_duration(seconds)} of start-up."
     )
+
+
+def _enabled_calls(history: History) -> int:
+    return history.calls - history.eager[DISABLED]
 
 
 def _section(title: str, entries: Iterable[str], most: int | None = None) -> list[str]:

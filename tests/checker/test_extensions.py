@@ -631,3 +631,9 @@ def test_a_tables_targets_are_in_the_liveness_graph_and_replays_do_not_read_it(m
     (op,), views = liveness.recording.ops, {view.id: view.storage for view in liveness.recording.views}
     read = {liveness.storage(views[view]).address for view in op.reads}
     assert read == {tensor.data_ptr() for tensor in (state.table, *state.blocks)}
+
+
+def test_a_launch_through_cuda_bindings_is_graphed_by_capture():
+    step = graphtrack.capture(lambda x: twice(x) + 1, strict=True)
+    assert [step(full(call)).tolist() for call in range(5)] == [[2 * call + 1] * N for call in range(5)]
+    assert step.stats.replays >= 3

@@ -129,7 +129,7 @@ def test_a_check_after_a_write_raises_a_class_that_it_finds_in_an_attribute(benc
 
         return outcomes(wrap(function), one_bad(bench, -9)), count
 
-    bench.same_eagerly(program, "its error's class")
+    bench.same_eagerly(program, "could not make its error")
 
 
 def test_a_call_that_fails_a_check_after_a_write_draws_no_later_numbers(bench):
@@ -206,3 +206,28 @@ def test_a_check_before_a_custom_op_that_takes_indices_is_made_for_real(cuda):
 
     table, ids = cuda.vector(), [torch.tensor([i], device="cuda") for i in (0, 1, 2, 99, 3)]
     cuda.same_eagerly(lambda wrap: outcomes(wrap(function), ids), "goes on to call `test_checks.take")
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+def test_an_error_with_fields_of_its_own_has_them_after_a_write(bench):
+    def program(wrap):
+        total = bench.vector()
+
+        @wrap
+        def step(x):
+            total.add_(1)
+            if (x < 0).any():
+                raise Rejected(422)
+            return x + total
+
+        results = [step(bench.vector()) for _ in range(5)]
+        with pytest.raises(Rejected) as caught:
+            step(bench.vector(-3))
+        return results, caught.value.status, total
+
+    bench.same(program, graphed=False)
+
+
+class Rejected(Exception):
+    def __init__(self, status):
+        self.status = status

@@ -66,6 +66,29 @@ def test_each_time_is_of_the_calls_that_its_label_names(bench, monkeypatch):
     with graphtrack.disabled():
         step(bench.vector())
     assert "1.0 ms a replay, 1.0 s an eager call with graphs disabled" in step.explain()
+    assert "8 calls, 5 replayed (62%, 1 capture), 3 eager, and 1 more with graphs disabled" in step.explain()
+    assert "5 replays would repay the start-up" in step.explain()  # just over 4 s, at just under 1 s each
+
+
+def test_it_says_that_a_replay_waits_for_its_checks_and_the_advice_ends_that(cuda):
+    for validates in (True, False):
+        step = graphtrack.capture(lambda x, on=validates: torch.distributions.Normal(x, x + 1, on).log_prob(x))
+        for _ in range(4):
+            step(cuda.vector())
+        assert step.stats.replays == 3
+        assert ("A replay waits for the device" in step.explain()) is validates
+
+
+def test_a_split_that_costs_few_ops_still_gives_its_cause(bench):
+    @graphtrack.capture
+    def step(x):
+        for _ in range(8):
+            x = work(x)
+        return x, x[0].item()
+
+    for _ in range(10):
+        step(bench.vector())
+    assert re.search(r"It is split.*on the host.*\n.*\n *Return the tensor", section(step.explain(), "Problems"))
 
 
 def test_few_replays_are_timed(monkeypatch):

@@ -476,6 +476,21 @@ def test_a_cached_parametrization_is_not_computed_again(bench):
     bench.same(program, graphed=False, strict=True)
 
 
+def test_a_parametrization_is_cached_by_a_replay_too(bench):
+    def program(wrap):
+        net, x, results = bench.net().requires_grad_(False), bench.vector(), []
+        parametrize.register_parametrization(net[0], "weight", nn.Tanh())
+        step = wrap(net)
+        for _ in range(5):
+            with parametrize.cached():
+                results.append(step(x))
+                net[0].parametrizations.weight.original.sub_(0.2)
+                results += [step(x), net[0].weight]
+        return results
+
+    bench.same(program, graphed=False)
+
+
 def test_a_script_module_can_be_wrapped(bench):
     def program(wrap):
         net = wrap(traced_net(bench.device))
@@ -592,6 +607,36 @@ def test_a_call_that_reorders_a_dict_is_refused(bench, kind):
 
     with pytest.warns(graphtrack.GraphtrackWarning, match="the order of `turns`"):
         bench.same(program, graphed=False, split=False)
+
+
+@pytest.mark.parametrize("others", [{}, {"name": "a"}])
+def test_an_arguments_keys_end_in_eagers_order(bench, others):
+    def program(wrap):
+        @wrap
+        def step(batch):
+            batch["mask"] = batch.pop("labels") > 0
+            batch["ids"] = batch.pop("ids") * 2
+
+        batches = [{"labels": bench.vector(), "ids": bench.vector(call), **others} for call in range(5)]
+        return [step(batch) or ([*map(len, batch)], batch["ids"]) for batch in batches]
+
+    assert bench.same(program, strict=True).stats.captures == 1
+
+
+def test_two_large_lists_may_become_one(bench):
+    def program(wrap):
+        state = types.SimpleNamespace(written=[2] * 2000, read=[2] * 2000)
+
+        @wrap
+        def step(x):
+            state.written.append(3)
+            return x * state.read[-1]
+
+        results = [step(bench.vector()) for _ in range(5)]
+        state.written = state.read
+        return results, step(bench.vector())
+
+    bench.same(program)
 
 
 def test_a_replay_follows_what_surrounds_the_call(bench):

@@ -91,6 +91,18 @@ def test_a_pinned_batch_is_uploaded_with_no_wait(cuda, monkeypatch, rows):
     torch.testing.assert_close(results, [*map(step, batches)])
 
 
+def test_an_array_over_pinned_memory_is_read_after_a_queued_download(cuda):
+    def program(wrap):
+        function, host, seen = wrap(lambda array: torch.from_numpy(array).cuda() + 1), torch.zeros(8).pin_memory(), []
+        array = host.numpy()[:4]
+        for call in range(6):
+            host.copy_(cuda.vector(call), non_blocking=True)
+            seen.append(function(array))
+        return seen
+
+    cuda.same(program, strict=True)
+
+
 @pytest.mark.parametrize("index", [..., 0], ids=["batch", "scalar"])
 def test_an_upload_with_no_wait_comes_after_a_queued_download(cuda, index):
     def program(wrap):

@@ -65,7 +65,9 @@ def slot_guards(snapshot: Snapshot, find: Lookups, uses: SlotUses, vocabulary: s
     # Tensor arguments need no such guard, since Dynamo's fails when it is given one tensor twice.
     types = {type(slot.value) for slot in uses.stored_into}
     containers = (slot for slot in snapshot.slots if type(slot.value) in types and slot.kind in _CONTAINERS)
-    if len(group := [find[slot] for slot in containers if slot.argument or slot in uses.stored_into]) > 1:
+    written = [slot for slot in containers if slot.argument or slot in uses.stored_into]
+    # Of a large container, little else is guarded that would tell it from another.
+    if len(group := [find[slot] for slot in dict.fromkeys([*written, *snapshot.of_kind(Kind.LAZY)])]) > 1:
         yield Guard("distinct", (len(group), *group))
     if uses.stored_into or uses.may_store:
         given, kept = _lookalikes(snapshot, arguments)

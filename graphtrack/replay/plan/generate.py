@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from typing import assert_never
+from typing import Any, assert_never
 
 import numpy as np
 import torch
@@ -149,7 +149,10 @@ def _note_copy(copies: weakref.WeakSet[torch.UntypedStorage], base: Tensor) -> N
         copies.add(base.untyped_storage())
 
 
-def _await_pinned(*tensors: Tensor) -> None:
+def _await_pinned(*inputs: Any) -> None:
     """The host is about to read them, and a copy from the device to a pinned one may still be queued."""
-    if any(map(Tensor.is_pinned, tensors)):
-        torch.cuda.current_stream().synchronize()
+    for owner in inputs:
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, Tensor) and Tensor.is_pinned(owner):
+            return torch.cuda.current_stream().synchronize()

@@ -60,7 +60,7 @@ class LaunchGraph(Struct, frozen=True):
 
     graph: torch.cuda.CUDAGraph
     op_count: int
-    uploaded: tuple[Variable, ...]  # the CPU tensors that the host reads for it
+    uploaded: tuple[Variable, ...]  # the CPU tensors and arrays that the host reads for it
     checks: DeviceChecks | None
     trailing: Trailing | None  # the generators of its recomputed random ops
 

@@ -40,14 +40,15 @@ def queued_uploads(trace: Trace, buffers: dict[Slot, Buffer], written: Container
 def awaited(
     trace: Trace, buffers: dict[Slot, Buffer], in_place: Container[int], queued: Queued | None
 ) -> tuple[Variable, ...]:
-    """The tensors that the host reads for the device. If one is pinned, a download into it may still be queued."""
+    """What the host reads for the device. If that is pinned, a download into it may still be queued."""
     uploads = (each for each in trace.host_ops if isinstance(each.function, Upload))
     sources = {each.args[0].storage for each in uploads if each.op.step not in (queued or ())}
-    return tuple(
+    tensors = tuple(
         trace.find[slot]
         for slot, storage in _on_host(trace, buffers).items()
         if storage in sources or (queued is None and slot.value.dim() and (slot.argument or storage in in_place))
     )
+    return *tensors, *(trace.find[slot] for slot in buffers if slot.kind is Kind.ARRAY)
 
 
 def _on_host(trace: Trace, buffers: dict[Slot, Buffer]) -> dict[Slot, int]:

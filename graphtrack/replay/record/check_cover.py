@@ -97,7 +97,7 @@ class CheckCover:
             if entry[0].is_watched:
                 raise _refusal(entry, "comes after a write to state, in a `with` that may catch its error")
             if not entry[0].knows_error:
-                raise _refusal(entry, "comes after a write to state, and does not name its error's class directly")
+                raise _refusal(entry, "comes after a write to state, and a replay could not make its error")
             if entry[0].is_users and stores:
                 raise _refusal(entry, "decides whether it goes on to store its results")
 

@@ -19,6 +19,8 @@ from graphtrack.replay.state.names import Names
 from graphtrack.replay.state.slots import ABSENT, PLAIN_DICTS, Kind, Slot, attribute, is_value, members_of, same_value
 from graphtrack.replay.state.snapshot import Snapshot
 
+ORDER = object()  # as an `Assignment`'s key: it is of the order of a dict's keys
+
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
@@ -92,15 +94,14 @@ def _could_store(slot: Slot, key: Any, names: Names, is_likely: bool) -> bool:
 
 
 def _is_reordered(before: list[Any], entries: dict[Any, Any]) -> bool:
-    """Whether the keys that are still there have changed places, which no store would repeat."""
-    old, new = [*map(id, before)], [*map(id, members_of(entries))]
-    if old == new:
-        return False
-    kept = set(old) & set(new)
-    return [key for key in old if key in kept] != [key for key in new if key in kept]
+    """Whether the keys are in another order than stores would leave: the old ones as they were, then the new."""
+    kept = [key for key in before if dict.__contains__(entries, key)]
+    return not all(
+        old is new or (is_value(old) and old == new) for old, new in zip(kept, members_of(entries), strict=False)
+    )
 
 
-def _reorder(entries: dict[Any, Any], keys: list[Any]) -> None:
+def reorder(entries: dict[Any, Any], keys: list[Any]) -> None:
     for key in keys:
         value = dict.get(entries, key, ABSENT)
         put_item(entries, key, ABSENT)
@@ -185,7 +186,7 @@ class Journal:
             value = current(id(slot.value), slot.value)
             if slot.kind is Kind.DICT:
                 self._before[slot] = value.copy() if type(value) is dict else dict(dict.items(value) or ())
-                if slot.keys is None and not slot.argument and slot is not self.snapshot.kwargs and len(value) > 1:
+                if slot.keys is None and slot is not self.snapshot.kwargs and value:
                     self._orders[slot] = members_of(value)
             elif slot.kind is Kind.SEQUENCE and not isinstance(value, tuple):
                 self._before[slot] = list(value)
@@ -204,7 +205,11 @@ class Journal:
         stores = [*self._stores(names), *self._new_data()]  # the others may be of views of the old data
         bumped = [slot for slot, _, _, _, before in self._tensors if autograd.version(self.current(slot)) != before]
         obstacles = [*self._undo_the_rest(), *self._undo_tags(names.mentioned)]
-        reordered = [slot for slot, keys in self._orders.items() if _is_reordered(keys, self.current(slot))]
+        reordered = [
+            Assignment(slot, ORDER, keys, members_of(self.current(slot)))
+            for slot, keys in self._orders.items()
+            if _is_reordered(keys, self.current(slot))
+        ]
         for store in stores:
             if isinstance(store.key, slice) and store.container.append_only:
                 put_items(store.container.value, self._before[store.container])
@@ -212,9 +217,15 @@ class Journal:
                 self._put(store.container, store.key, store.old)
         for store in reversed(self._substitutions):
             self._put(store.container, store.key, store.old)
-        for slot in reordered:
-            _reorder(self.current(slot), self._orders[slot])
-            obstacles.append(Obstacle(f"it changes the order of `{slot.path}`", "Do that outside.", path=slot.path))
+        for slot in self._orders.keys() & {made.container for made in (*stores, *reordered)}:
+            if _is_reordered(self._orders[slot], self.current(slot)):  # a key that is put back goes to the end
+                reorder(self.current(slot), self._orders[slot])
+        for made in reordered:
+            if made.container.argument:
+                stores.append(made)
+            else:  # as a cache that drops its oldest entry does, which has a new order for each call
+                path = made.container.path
+                obstacles.append(Obstacle(f"it changes the order of `{path}`", "Do that outside.", path=path))
         self._orders.clear()
         self._before.clear()
         self._attributes.clear()

@@ -40,6 +40,7 @@ def check_under_way() -> Check | None:
     if user is not None and user != site:
         text += f"\n  reached from {format_site(user)}   {user.text}"
     is_known = error is not RuntimeError or "RuntimeError" in frame.f_code.co_names  # it stands for any other, too
+    is_known = is_known and not inspect.isfunction(error.__init__)  # it may set fields that a handler reads
     return Check(raises_on, _check_error(error), text, not is_library(site.file), is_watched, is_known)
 
 

@@ -85,6 +85,9 @@ class Results:
 
     def store(self, made: Assignment) -> Store:
         slot, container, is_items = made.slot, self._find[made.container], isinstance(made.key, slice)
+        if made.key is journal.ORDER:
+            path = made.container.path
+            return Store(path, Expr(journal.reorder, (container, self.build(made.new, path))), counts=False)
         path = slot.path if slot else made.container.path if is_items else f"{made.container.path}[{made.key!r}]"
         path = f"{made.container.path}.data" if made.replaces_data else path
         value = self.build(made.new, path)

@@ -13,7 +13,7 @@ from graphtrack.observe.sites import is_installed
 from graphtrack.replay.buckets import Cuts, Padding, leaves
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record import row_mixing
-from graphtrack.replay.record.journal import Assignment
+from graphtrack.replay.record.journal import ORDER, Assignment
 from graphtrack.replay.record.row_sample import COPIES, Left, Origin, Sample, Use
 from graphtrack.replay.record.same_work import is_trusted
 from graphtrack.replay.state.slots import same_value
@@ -41,7 +41,7 @@ def appended(path: str, items: Any) -> Iterator[tuple[str, Any]]:
 
 def left_by(result: Any, assignments: Iterable[Assignment]) -> Iterator[tuple[str, Any]]:
     yield from leaves(result, "result")
-    for made in assignments:
+    for made in (made for made in assignments if made.key is not ORDER):
         path = made.container.path
         if made.container.append_only:
             yield from appended(path, made.new)

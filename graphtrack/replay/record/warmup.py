@@ -73,6 +73,10 @@ class Warmup:
             return False
         return self.count >= calls and (self.device.type == "cpu" or threading.get_ident() in self.threads)
 
+    def note_made(self, after: Snapshot, recorder: Recorder) -> None:
+        given = (slot.value for slot in after.of_kind(Kind.TENSOR) if slot.argument)
+        self.made_shapes |= {tensor.shape for tensor in given if recorder.is_born(tensor.untyped_storage())}
+
     def add(self, earlier: "Warmup") -> None:
         self.count += earlier.count
         self.threads |= earlier.threads
@@ -140,7 +144,7 @@ def warm_up(
         backward_at=max(profile.backwards, key=lambda stack: [offset for _, offset in stack], default=()),
         given_shapes=given_shapes,
         listing=observer.listing,
-        made_shapes={t.shape for t in (*new, *_new_tensors([before.args.value, before.kwargs.value], recorder))},
+        made_shapes={tensor.shape for tensor in new},
         doubt=next(iter(profile.doubts), None),
         obstacle=Obstacle(*_SEVERAL_DEVICES) if len(observer.devices) > 1 else None,
     )

@@ -24,7 +24,7 @@ class Check:
     text: str
     is_users: bool
     is_watched: bool  # by a context manager that may swallow the error, or act on it
-    knows_error: bool  # `error` is of the class that the check raises
+    knows_error: bool  # `error` is of the class that the check raises, which needs only a message
     follows_draws: bool = False  # on the device
     is_repeatable: bool = False  # a replay that fails it has had no effect, so the call can be made again for real
 

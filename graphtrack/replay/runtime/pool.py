@@ -102,7 +102,9 @@ class ReplayPool:
             self._evictions[owner] += 1
             if self._evictions[owner] == 2:
                 del self._evictions[owner]
-                self._give_way("its pool is on lease to another function", [g for g in self.graphs if g.owner is owner])
+                self._give_way(
+                    "another function needs its pool until a backward", [g for g in self.graphs if g.owner is owner]
+                )
                 self.owners = self.owners - {owner} | {lease.owner}
                 self._departed.add(owner)
 

@@ -215,6 +215,8 @@ class Splitter:
         self.op_counts = graphed, graphed + eager.total()
         marks = [(cut.line_of(s), s, why) for cut in self._cuts() for s, why in cut.eager.items()]
         self.problems = _problems(marks, eager, self.op_counts[1])
+        if not self.problems and (first := next((c for c in self._causes.values() if not c.is_mark), None)):
+            self.problems = [(eager.total() / max(self.op_counts[1], 1), first.describe("It is split, at little cost"))]
         if graphed >= eager.total() > 0 or (graphed and not eager) or (all(why.is_mark for *_, why in marks) and marks):
             return
         if not self._causes or not self._history.is_news("split" if graphed else "budget"):  # it may have been reset

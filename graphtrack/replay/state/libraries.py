@@ -53,6 +53,8 @@ def guarded_entries(namespace: dict[str, Any], names: set[str], own: set[str]) -
             is_function = not isinstance(value, type) and name not in _WRAPPED_BY_A_CAPTURE
             return is_function and (is_patched or (is_standard and name in own))
         is_data = is_value(value) or (module == "sys" and name in own and name in _OF_SYS)
+        if module == "torch.nn.utils.parametrize" and name == "_cache":  # inside its `cached()`
+            return bool(namespace.get("_cache_enabled"))
         return is_data and not isinstance(value, _CONSTANTS) and not name.startswith("__")
 
     return frozenset(name for name in names if name in namespace and matters(name, namespace[name]))

@@ -138,7 +138,8 @@ def _may_tell_containers_apart(instructions: list[Instruction], at: int) -> bool
         return True
     other = _chain_from(instructions, call + 1) or ("",)
     use = next((i.op for i in instructions[call + 1 + bool(other[0]) :] if i.op != "LOAD_ATTR"), "")
-    is_compared = use in ("IS_OP", "COMPARE_OP") and other[-1] in ("Tensor", "Parameter", "int", "float", "bool", "str")
+    is_no_container = other[0] == "nn" or other[-1] in ("Tensor", "Parameter", "int", "float", "bool", "str")
+    is_compared = use in ("IS_OP", "COMPARE_OP") and is_no_container
     return not (chain == ("self",) or is_compared or (use in _FORMATTING and not other[0]))
 
 

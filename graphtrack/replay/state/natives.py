@@ -23,6 +23,7 @@ _PROTOCOLS = frozenset(
 )
 # The C types of these packages are immutable, or have guards of their own.
 _STEADY = {"torch", "numpy", "triton", "types", "typing", "re", "datetime", "functools", "operator", "weakref", "_abc"}
+_CUDA_HANDLES = ("CUfunction", "CUkernel", "CUmodule", "CUlibrary", "CUstream", "CUcontext", "cudaStream_t")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _SCRIPT_CONTAINERS = ("ScriptDict", "ScriptList")
 
@@ -92,6 +93,7 @@ def _is_steady(cls: type) -> bool:
     if package == "builtins":  # which is also what an extension's type says if it names no module
         return not cls.__flags__ & _HEAP_TYPE and cls is not memoryview
     is_known = (package in _STEADY and cls is not np.void) or cls.__name__ in ("Decimal", "pybind11_object")
+    is_known = is_known or (package == "cuda" and cls.__name__ in _CUDA_HANDLES)
     return is_known and cls.__name__ not in _SCRIPT_CONTAINERS
 
 
