@@ -712,13 +712,6 @@ def padded_reshape(bench, wrap, fix):
     return [step(x).flatten() for x in batches(bench)]
 
 
-@case("ran on padded arguments")
-def padded_reshape_in_a_real_call(bench, wrap, fix):
-    calls = bench.vector()
-    step = wrap(lambda x: x + calls.add_(1) if fix else (x + calls.add_(1)).flatten(), buckets=[8], verify=4)
-    return [step(x).flatten() for x in batches(bench)]
-
-
 @case("would depend on the padded rows' count")
 def padded_count(bench, wrap, fix):
     step = wrap(lambda x: x + 1 if fix else (x + 1, len(x)), buckets=[8])

@@ -18,11 +18,12 @@ from graphtrack.replay.runtime import locking
 from .advice_cases import CASES, installed, pasted
 
 PAGE = Path(__file__).parents[2] / "docs" / "warnings.md"
-# Rows whose advice is about the process, the backend or the machine, with the test that follows it.
+# Rows whose advice is about the process, a compiler or the machine, with the test that follows it.
 ELSEWHERE = {
     "runs on gloo": "test_a_collective_on_gloo_is_to_be_called_outside",
     "dynamic=False": "test_the_backend_pads_once_dynamic_is_left_out",
     "Triton copy kernel cannot run": "test_copies_are_the_same_without_triton_and_with_it",
+    "ran on padded arguments": "test_a_padded_warm_up_that_mixed_rows_is_made_again_or_raises",
     "In a replay of": "test_a_check_that_failed_in_a_replay_has_its_own_message_with_graphs_off",
     "cudaMallocAsync": "test_expandable_segments_are_graphed",
     "does not recognise": "test_guards_work_without_witness_words",

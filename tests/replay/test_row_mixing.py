@@ -137,6 +137,8 @@ def test_a_padded_warm_up_that_mixed_rows_is_made_again_or_raises(bench):
     wrapper = graphtrack.capture(lambda x: (log.append(1), inner(x))[1], buckets=[8])
     with told("would mix"), pytest.raises(graphtrack.GraphtrackError, match="ran on padded arguments"):
         [wrapper(bench.rows(5, 5)) for _ in range(4)]
+    assert all(torch.equal(wrapper(x := bench.rows(call, 5)), x.flip(0)) for call in range(4))
+    assert wrapper.stats.replays
 
 
 def test_fused_causal_attention_never_sees_later_rows(bench):
