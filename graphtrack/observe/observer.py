@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphtrack.compat import dispatcher, distributed, launches
+from graphtrack.compat import autograd, dispatcher, distributed, launches
 from graphtrack.liveness.records import Op, Origin, Site, Storage
 from graphtrack.observe import kernels, operators, oplog, sites
 from graphtrack.observe.operators import tensors_in
@@ -93,7 +93,10 @@ class Interceptor(launches.Listener):
         if operator.composite_on and is_composite(op, args, kwargs):
             return self._inside(dispatcher.decompose, op, args, kwargs)
         reads, writes = operators.accesses(operator, args, kwargs)
-        return self.run(Call("aten", operator.name, op, args, kwargs, reads, writes, operator.touches_bytes))
+        result = self.run(Call("aten", operator.name, op, args, kwargs, reads, writes, operator.touches_bytes))
+        if operator.loses_versions:
+            autograd.bump_versions(writes)
+        return result
 
     def look_inside(self, call: Call) -> None:
         """If `call` is of a custom operator, have `run` see the calls that its kernel makes, too."""

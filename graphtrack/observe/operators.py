@@ -54,6 +54,7 @@ class Operator:
     written_in_training: frozenset[str] = frozenset()  # batch norm does not declare these
     may_accumulate: bool = False
     may_write_anything: bool = False
+    loses_versions: bool = False  # it leaves raising them to the ops inside it, which do not under a dispatch mode
 
 
 @functools.lru_cache(maxsize=16384)
@@ -83,6 +84,7 @@ def describe(op: Any) -> Operator:
         may_accumulate=schema.name in _SCATTER,
         # The collectives of `c10d` say that they work in place by their names alone.
         may_write_anything=custom and schema.name.endswith("_") and not written,
+        loses_versions=schema.name.startswith("aten::_foreach_") and "self" in written,
     )
 
 

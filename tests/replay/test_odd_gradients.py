@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import graphtrack
+
 
 @pytest.mark.parametrize("written", [0, 1], ids=["input", "output"])
 def test_a_write_to_a_saved_tensor_fails_the_backward(bench, written):
@@ -88,3 +90,27 @@ def test_a_result_is_an_inference_tensor_where_eagers_is(bench, inside):
             return [[(y, y.is_inference()) for y in step(bench.vector())] for _ in range(4)]
 
     bench.same(program, strict=True)
+
+
+def test_a_foreach_write_to_a_saved_weight_fails_the_backward_as_in_eager(bench):
+    net, x = bench.net(), bench.rows()
+    decay = graphtrack.capture(torch.no_grad()(lambda: torch._foreach_mul_([*net.parameters()], 0.9) and None))
+    for _ in range(4):
+        loss = net(x).sum()
+        decay()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert decay.stats.replays
+
+
+def test_an_embedding_that_renormalizes_is_not_given_padded_ids(bench):
+    def program(wrap):
+        table, seen = torch.nn.Embedding(6, 3, max_norm=1.0).to(bench.device).requires_grad_(False), []
+        look_up = wrap(lambda ids: table(ids) + 1)
+        for rows in (5, 5, 5, 4, 3):
+            table.weight.fill_(3)
+            seen += [look_up(torch.arange(rows, device=bench.device) + 1), table.weight.clone()]
+        return seen
+
+    with pytest.warns(graphtrack.GraphtrackWarning, match="not padded"):
+        bench.same(program, buckets=[8], graphed=False)

@@ -24,6 +24,7 @@ def over(bench, function, rows=ROWS, **options):
 
 NEED_A_FILL = {
     "loss": lambda x: F.cross_entropy(x, x.argmax(1)),
+    "counted ids": lambda x: F.embedding(x[:, 0].long() * 0, x.new_ones(2, 3), scale_grad_by_freq=True),
     "softmax": lambda x: x.softmax(0),
     "product": lambda x: ((x + 1) @ (x + 1).t()) @ (x + 1),
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0],

@@ -111,6 +111,8 @@ def _combines(name: str, real: Use, padded: Use, added: int) -> bool:
     """Whether a row of the op's result may depend on later rows."""
     base, given = base_name(name), padded.arguments
     grown = {key: dims for key in given if (dims := _grown(real.arguments[key], given[key]))}
+    if given.get("scale_grad_by_freq"):  # an embedding's backward counts each id
+        return True
     if not given or schemas.is_pointwise(schemas.named(name)) or _ROWWISE.fullmatch(base):
         return False
     if _SCANS.fullmatch(base):  # earlier rows come first, unless a reshape has put several runs of them in a line

@@ -49,6 +49,8 @@ class _EagerOps(dispatcher.Mode):
             with self:
                 return dispatcher.decompose(op, args, kwargs or {})
         result = op(*args, **(kwargs or {}))
+        if describe(op).loses_versions:
+            autograd.bump_versions(args[0])
         if describe(op).touches_bytes and not describe(op).silent and not autograd.in_backward():
             on_cuda = any(tensor.is_cuda for tensor in tensors_in([args, result]))
             self.by_device[on_cuda][site_above(sys._getframe())] += 1
