@@ -73,7 +73,10 @@ class Buckets(GainsFields):
             return Padding(self, 0, 0, 0, fills)
         if len(set(rows.values())) > 1:
             sizes = ", ".join(f"`{name}` has {count}" for name, count in rows.items())
-            raise GraphtrackError(f'`buckets` pads dimension {self.dim}, where {sizes}. Name those to pad in "fill".')
+            remedy = (
+                'Name those to pad in "fill"' if self.fill is None else 'Give all in "fill" one size, as `expand` does'
+            )
+            raise GraphtrackError(f"`buckets` pads dimension {self.dim}, where {sizes}. {remedy}.")
         count = next(iter(rows.values()), 0)
         at = bisect.bisect_left(self.sizes, count)
         if not count or at == len(self.sizes):

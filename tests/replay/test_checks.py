@@ -231,3 +231,19 @@ def test_an_error_with_fields_of_its_own_has_them_after_a_write(bench):
 class Rejected(Exception):
     def __init__(self, status):
         self.status = status
+
+
+def test_a_write_to_an_argument_before_a_failed_check_stands(bench):
+    def program(wrap):
+        @wrap
+        def spend(budget, cost):
+            if (budget.sub_(cost) < 0).any():
+                raise OverflowError
+            return budget * 2
+
+        results = [spend(bench.vector(3), 1 + bench.vector() * 0) for _ in range(4)]
+        with pytest.raises(OverflowError):
+            spend(budget := bench.vector(), 1 + bench.vector() * 0)
+        return results, budget
+
+    bench.same(program, strict=True)

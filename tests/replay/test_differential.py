@@ -262,7 +262,7 @@ class Machine(RuleBasedStateMachine):
         self.worlds = [World(self.device, sources, wrap) for wrap in (lambda function: function, graphtrack.capture)]
         # A device may report an invalid program late, and then for good, so the CPU tries each step first.
         self.trials = [World(torch.device("cpu"), sources, lambda function: function)] * (self.device.type != "cpu")
-        self.gradients, self.over = gradients, False
+        self.gradients, self.over, self.has_stepped = gradients, False, False
         self.changes = [what for what, text in CHANGES.items() if text in "".join(sources)]
         for which in range(3):
             self.both(lambda world, which=which: [world.call(which, "apart", v, 4, "plain", 1.0) for v in range(3)])
@@ -294,6 +294,7 @@ class Machine(RuleBasedStateMachine):
     @rule(value=st.integers(1, 8), keep=st.booleans())
     def change_and_call(self, value, keep):
         what = self.pick(*self.changes)
+        self.has_stepped |= what == "step"
         self.both(lambda world: world.change(what, value, keep))
         for which in range(3):
             self.both(lambda world, which=which: world.call(which, "apart", value, 4, "plain", 1.0))
@@ -306,7 +307,12 @@ class Machine(RuleBasedStateMachine):
 
     @rule(at=st.integers(0, 30))
     def use_a_kept_result(self, at):
-        self.both(lambda world: world.differentiate(at) if self.gradients else world.write_to_kept(at))
+        try:
+            self.both(lambda world: world.differentiate(at) if self.gradients else world.write_to_kept(at))
+        except RuntimeError as error:  # outputs are siblings, so a weight that only another one saved counts too
+            if not (self.has_stepped and "modified by an inplace operation" in str(error)):
+                raise
+            self.over = True
 
     @rule(what=st.sampled_from(["empty_cache", "collect", "reset"] * 3 + ["liveness"]), which=st.integers(0, 2))
     def housekeeping(self, what, which):

@@ -16,7 +16,7 @@ from graphtrack.replay.guards.conditions import MISS, Run, write_guards
 from graphtrack.replay.plan.host_engine import write_host_ops
 from graphtrack.replay.plan.replay_plan import CopyOut, HostOps, LaunchGraph, QueueUploads, ReplayPlan, Step
 from graphtrack.replay.record.results import ROWS
-from graphtrack.replay.runtime.checks import answering_failures
+from graphtrack.replay.runtime.checks import FailedCheck, answering_failures
 from graphtrack.replay.runtime.locking import wait_for
 from graphtrack.replay.runtime.staging import PaddedStaging
 from graphtrack.replay.state.lookups import ARGS, KWARGS, address_of
@@ -59,17 +59,20 @@ def _write_locked(source: Source, plan: ReplayPlan, targets: list[str]) -> None:
     if pool.owners:
         source.value(Expr(pool.vacate, (plan.owner,)))
     _write_staging(source, plan)
-    for step in plan.steps:
-        _write_step(source, step)
-    copies: _Copies = defaultdict(list)
+    is_checked = plan.checked is not None and any(given.copy_back for given in plan.inputs)
+    with source.block("try:") if is_checked else contextlib.nullcontext():
+        for step in plan.steps:
+            _write_step(source, step)
+    if is_checked:  # a check on the host stops the steps, and what they wrote until then stands
+        with source.block(f"except {source.constant(FailedCheck)}:"):
+            _write_copies(source, _copies_back(source, plan))
+            source.body.append("raise")
+    copies = _copies_back(source, plan)
     for each, target in zip(plan.copies_out, targets, strict=True):
         if each.nbytes:
             copies[each.device].append(
                 (Copy((each.nbytes,), 1, (1,), (1,), source=each.address), f"{target}.data_ptr()")
             )
-    for given in plan.inputs:
-        if given.copy_back is not None:
-            copies[given.device].append((given.copy_back, source.value(address_of(given.value))))
     _write_copies(source, copies)
     if pool.cuda is not None:
         source.body.append(f"if {streams}.is_external: {streams}.leave()")
@@ -78,6 +81,14 @@ def _write_locked(source: Source, plan: ReplayPlan, targets: list[str]) -> None:
     if plan.history is not None:
         attached = source.value(plan.history.call)
         source.body.append(f"{source.values(plan.history.outputs)} = {attached}")
+
+
+def _copies_back(source: Source, plan: ReplayPlan) -> _Copies:
+    copies: _Copies = defaultdict(list)
+    for given in plan.inputs:
+        if given.copy_back is not None:
+            copies[given.device].append((given.copy_back, source.value(address_of(given.value))))
+    return copies
 
 
 def _write_step(source: Source, step: Step) -> None:
