@@ -247,3 +247,16 @@ def test_a_write_to_an_argument_before_a_failed_check_stands(bench):
         return results, budget
 
     bench.same(program, strict=True)
+
+
+def test_a_failed_check_leaves_an_explicit_generator_where_eager_does(bench):
+    def program(wrap):
+        generator = torch.Generator(bench.device.type).manual_seed(0)
+
+        def function(x):
+            assert (x >= 0).all()
+            return x + torch.rand(8, device=x.device, generator=generator)
+
+        return outcomes(wrap(function), one_bad(bench, -9))
+
+    bench.same(program, strict=True)

@@ -45,7 +45,8 @@ class DeviceChecks:
 
     def __init__(self, device: torch.device, generators: list[torch.Generator]) -> None:
         self._checks: list[Check] = []
-        self._generators = [torch.cuda.default_generators[device.index], *(g for g in generators if g.device == device)]
+        own = (generator for generator in generators if generator.device.type == "cuda")  # its device may have no index
+        self._generators = [torch.cuda.default_generators[device.index], *own]
         self._offsets: list[int] = []
         self._backups: dict[Window, tuple[Tensor, Tensor]] = {}
         with torch.inference_mode(False):
