@@ -254,7 +254,8 @@ def test_a_failed_check_leaves_an_explicit_generator_where_eager_does(bench):
         generator = torch.Generator(bench.device.type).manual_seed(0)
 
         def function(x):
-            assert (x >= 0).all()
+            if (x < 0).any():
+                raise ValueError
             return x + torch.rand(8, device=x.device, generator=generator)
 
         return outcomes(wrap(function), one_bad(bench, -9))
