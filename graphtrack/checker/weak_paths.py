@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
-from graphtrack.compat import dispatcher
+from graphtrack.compat import dispatcher, references
 from graphtrack.memory.layout import byte_range
 from graphtrack.observe import frames
 from graphtrack.observe.children import SEQUENCES, ObjectKey, Via
@@ -118,7 +118,7 @@ def _anchor(links: list[Link]) -> Callable[[], Any] | None:
     if issubclass(type(target), (Tensor, FrameType)):  # a weak reference to a tensor breaks `swap_tensors`
         return None
     with contextlib.suppress(TypeError):
-        return weakref.ref(target)
+        return references.weak(target)
     if links[0].parent is None and type(target) is dict:
         module = sys.modules.get(target.get("__name__", ""))
         if type(module) is ModuleType and vars(module) is target:

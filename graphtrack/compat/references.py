@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,18 @@ MODULE_TABLES = frozenset({"_parameters", "_buffers", "_modules"})  # whose entr
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def can_weakref(value: object) -> bool:
+    """On torch 2.11 a CUDA stream or event dies without clearing its weak references, which then dangle."""
+    return type(value).__weakrefoffset__ != 0 and not issubclass(type(value), torch.Stream | torch.Event)
+
+
+def weak(value: object) -> weakref.ref[Any]:
+    """For an object of the user's. Raises `TypeError` as `weakref.ref` does."""
+    if not can_weakref(value):
+        raise TypeError(f"cannot refer weakly to a {type(value).__name__}")
+    return weakref.ref(value)
 
 
 def users_of(storage: torch.UntypedStorage) -> int:

@@ -152,7 +152,7 @@ class ObjectKey:
         """Raises `TypeError` or `RuntimeError` if nothing can tell of the key's death."""
         self._identity, self._kind = id(key), type(key).__name__
         # A weak reference to a tensor breaks `swap_tensors`.
-        self._witness = weakref.ref(key.untyped_storage() if issubclass(type(key), Tensor) else key)
+        self._witness = references.weak(key.untyped_storage() if issubclass(type(key), Tensor) else key)
 
     def __repr__(self) -> str:
         return f"<{self._kind}>"

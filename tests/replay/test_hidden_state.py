@@ -4,6 +4,7 @@ import abc
 import array
 import builtins
 import collections
+import contextlib
 import contextvars
 import copy
 import ctypes
@@ -411,6 +412,18 @@ def a_parameter_of_a_script_module(patch, device):
 def the_first_attribute_of_a_dicts_subclass(patch, device):
     vocabulary = type("Vocabulary", (dict,), {"scale": 1, "__missing__": lambda self, word: self.scale})()
     return lambda x: x * vocabulary["unknown"], setter(vocabulary)
+
+
+@change
+def a_module_that_the_call_imports_being_replaced(patch, device):
+    old = a_module(patch)
+
+    def function(x):
+        from made_by_hand import scale
+
+        return x * scale
+
+    return function, lambda: setattr(a_module(patch), "scale", old.scale + 1)
 
 
 _SERIALS = itertools.count()
@@ -928,3 +941,93 @@ def test_a_result_that_shares_an_arrays_memory_shows_later_writes(bench, view, i
         return seen
 
     bench.same_eagerly(program, "shares a numpy array's memory")
+
+
+def test_a_singletons_init_stores_on_each_call(bench):
+    def program(wrap):
+        class Context:
+            only = None
+
+            def __new__(cls):
+                cls.only = cls.only or super().__new__(cls)
+                return cls.only
+
+            def __init__(self):
+                self.phase = 0
+
+        step, phases = wrap(lambda x: x + bool(Context())), []
+        for call in range(8):
+            step(bench.vector())
+            phases.append(Context.only.phase)
+            Context.only.phase = int(call > 4)
+        return phases
+
+    bench.same(program)
+
+
+def test_a_store_goes_to_a_property_that_its_class_gains(bench):
+    def program(wrap):
+        meter, written = type("Meter", (), {})(), []
+
+        @wrap
+        def step(x):
+            meter.last = x + 1
+
+        for call in range(8):
+            if call == 4:
+                type(meter).last = property(fset=lambda self, value: written.append(value))
+            step(bench.vector(call))
+        return written
+
+    bench.same(program)
+
+
+def test_an_attribute_that_was_not_there_to_delete_is_deleted_later(bench):
+    def program(wrap):
+        box, seen = Box(), []
+
+        @wrap
+        def step(x):
+            with contextlib.suppress(AttributeError):
+                del box.stale
+            return x + 1
+
+        for call in range(8):
+            vars(box).update({"stale": 1} if call > 4 else {})
+            seen.append((step(bench.vector()), len(vars(box))))
+        return seen
+
+    bench.same(program)
+
+
+@pytest.mark.filterwarnings("ignore::graphtrack.GraphtrackWarning")
+def test_a_split_call_runs_a_destructor_where_eager_does(bench):
+    def program(wrap):
+        free = [0, 1, 2]
+
+        class Lease:
+            def __init__(self):
+                self.number = free.pop()
+
+            def __del__(self):
+                free.append(self.number)
+
+        @wrap
+        def step(x):
+            lease = Lease()
+            total = (x.sin().cos() + lease.number).sum().item()
+            del lease
+            other = Lease()
+            return (x * other.number).sin().cos() + 1, total
+
+        return [(step(bench.vector()), [*free]) for _ in range(10)]
+
+    bench.same(program)
+
+
+def test_a_stream_or_an_event_that_a_graph_knows_is_not_referred_to_weakly(cuda):
+    """On torch 2.11 such a reference outlives its object, and dropping it corrupts memory."""
+    side, event = torch.cuda.Stream(), torch.cuda.Event()
+    step = graphtrack.capture(lambda x: x + bool(side) + bool(event))
+    assert [step(cuda.vector())[0].item() for _ in range(4)] == [2] * 4
+    assert (step.stats.replays, weakref.getweakrefcount(side), weakref.getweakrefcount(event)) == (3, 0, 0)

@@ -450,3 +450,16 @@ def test_equal_code_in_a_library_is_not_taken_for_the_programs(bench):
         return results
 
     bench.same(program)
+
+
+def test_a_warning_that_is_shown_once_is_shown_again_under_new_filters(bench):
+    def program(wrap):
+        step, counts = wrap(lambda x: warnings.warn("old", FutureWarning, stacklevel=1) or x + 1), []
+        for _ in range(3):
+            with warnings.catch_warnings(record=True, action="default", category=FutureWarning) as caught:
+                for _ in range(6):
+                    step(bench.vector())
+            counts.append(len(caught))
+        return counts
+
+    bench.same(program)

@@ -14,7 +14,7 @@ from torch import Tensor
 from graphtrack.checker.stale.read_walk import ReadWalk
 from graphtrack.checker.stale.reads import Sighting, sighting
 from graphtrack.checker.weak_paths import Getter, OnStack, PathGraph
-from graphtrack.compat.references import MODULE_TABLES
+from graphtrack.compat.references import MODULE_TABLES, weak
 from graphtrack.observe import frames, holders
 from graphtrack.observe.children import Via, attribute
 from graphtrack.observe.source import Lookup, Variable
@@ -41,7 +41,7 @@ def _direct_way(value: Any) -> Callable[[], Any] | None:
         return OnStack(threading.get_ident(), 0, None, id(value))
     if not issubclass(type(value), Tensor):  # a weak reference to a tensor breaks `swap_tensors`
         with contextlib.suppress(TypeError):
-            return weakref.ref(value)
+            return weak(value)
     return None
 
 

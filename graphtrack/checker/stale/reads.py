@@ -22,7 +22,7 @@ from torch import Tensor
 
 from graphtrack.checker.stale.expressions import Computed, Reference, Role, Selector, loop_variables, references_of
 from graphtrack.checker.stale.places import ANY_OBJECT, CELL, WHOLE, Place, is_indexed, select
-from graphtrack.compat import dispatcher, trace_hook
+from graphtrack.compat import dispatcher, references, trace_hook
 from graphtrack.liveness.records import Site
 from graphtrack.observe import frames, sites
 from graphtrack.observe.children import ABSENT, ATOMS, SEQUENCES, attribute
@@ -195,7 +195,7 @@ class Reads:
             self._note(frame, place, value, Role.KEPT if found else Role.OPERAND)
             if not is_item and id(value) not in self.owners and not issubclass(type(value), (Tensor, ModuleType)):
                 with contextlib.suppress(TypeError):
-                    self.owners[id(value)] = weakref.ref(value)
+                    self.owners[id(value)] = references.weak(value)
             if found is None:
                 if type(key) is slice and is_indexed(value):
                     self._note_slice(frame, value, key, use is Role.STORED and at == len(selectors) - 1)

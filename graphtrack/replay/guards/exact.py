@@ -14,6 +14,7 @@ import torch
 from graphtrack.compat import dynamo, modes, nn_modules, object_layout
 from graphtrack.compat.address_check import AddressCheck
 from graphtrack.compat.dict_tables import WHOLE, DictUse
+from graphtrack.compat.references import can_weakref
 from graphtrack.observe.source import Lookup, Variable
 from graphtrack.replay.guards.conditions import Guard, RegionGuards
 from graphtrack.replay.guards.fast_check import Nesting
@@ -104,7 +105,7 @@ def known_objects(snapshot: Snapshot) -> Iterator[tuple[weakref.ref[object], str
     known = {id(s.value): s for s in reversed(snapshot.slots) if s.parent is None or s.kind is Kind.IDENTITY}
     for slot in known.values():
         # Built-in methods are made anew at each lookup, so a weak reference to one is of no use.
-        if not isinstance(slot.value, (dict, _BUILT_IN)) and type(slot.value).__weakrefoffset__:
+        if not isinstance(slot.value, (dict, _BUILT_IN)) and can_weakref(slot.value):
             yield weakref.ref(slot.value), f"`{slot.path}`"
 
 
@@ -242,7 +243,7 @@ def _value(slot: Slot, find: Lookups) -> Guard:
 def _identity(slot: Slot, find: Lookups) -> Guard:
     if isinstance(slot.value, type(len)):
         return Guard("builtin", (find[slot], slot.value))
-    if type(slot.value).__weakrefoffset__:
+    if can_weakref(slot.value):
         return Guard("identity", (find[slot], weakref.ref(slot.value)))
     return Guard("same", (find[slot], slot.value))
 

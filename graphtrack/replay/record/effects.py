@@ -15,14 +15,14 @@ from typing import Any
 from graphtrack.compat import switches
 from graphtrack.observe import frames
 from graphtrack.observe.bytecode import Instruction, decode
-from graphtrack.observe.sites import is_installed, is_library, site_at
+from graphtrack.observe.sites import is_library, is_own, site_at
 from graphtrack.replay.obstacle import DRAW_OUTSIDE, MOVE_OUT, Obstacle, stack_of
 from graphtrack.replay.record import process_state, purity
 from graphtrack.replay.record.balance import Balance
 from graphtrack.replay.record.purity import Purity
 from graphtrack.replay.state.mentions import catches
 from graphtrack.replay.state.names import Names
-from graphtrack.replay.state.slots import Slot, is_value
+from graphtrack.replay.state.slots import Slot, attribute, is_value
 
 _BACKENDS = os.path.join("torch", "backends", "")
 _HOLDERS = {functools.partial: "func", collections.defaultdict: "default_factory"}
@@ -74,6 +74,7 @@ class Effects:
 
     def _warn(self, frame: FrameType) -> None:
         shown = frame.f_locals["msg"]
+        process_state.read_filters_list(self._readings)
         try:
             self._refuse(_obstacle_for("warnings.warn", retry=True))  # it may be shown only once
         except Obstacle:  # it is not shown after all, so the real call has to
@@ -83,12 +84,14 @@ class Effects:
                 )
             raise
 
-    def note_made(self, frame: FrameType) -> None:
-        """`frame` is of the `__init__` of an object with a `__del__`."""
-        cls = type(made := _first_argument(frame))
+    def note_made(self, frame: FrameType) -> bool:
+        """`frame` is of an `__init__`. Returns whether its object has a `__del__` that is the program's own."""
+        if not _has_finalizer(cls := type(made := _first_argument(frame))):
+            return False
         cause = f"it makes a `{cls.__name__}` that outlives the call, and a capture's would run `__del__` once more"
         obstacle = Obstacle(cause, "Make it outside.", stack=stack_of(frame)[:-1])
         self._made.append((weakref.ref(made) if cls.__weakrefoffset__ else lambda: True, obstacle))
+        return True
 
     def unfinalized(self) -> list[Obstacle]:
         return [obstacle for is_alive, obstacle in self._made if is_alive() is not None]
@@ -170,10 +173,19 @@ def _first_argument(frame: FrameType) -> object:
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
-def has_finalizer(frame: FrameType) -> bool:
-    """Whether a method's object has a `__del__` that is the program's own."""
-    code = getattr(getattr(type(_first_argument(frame)), "__del__", None), "__code__", None)
-    return code is not None and not (is_library(code.co_filename) or is_installed(code.co_filename))
+def _has_finalizer(cls: type) -> bool:
+    code = getattr(getattr(cls, "__del__", None), "__code__", None)
+    return code is not None and is_own(code.co_filename)
+
+
+def is_own_method(frame: FrameType) -> bool:
+    return is_own(frame.f_code.co_filename) or _has_finalizer(type(_first_argument(frame)))
+
+
+def initializes_again(frame: FrameType) -> bool:
+    """Whether an `__init__` is given an object that was there before, as a singleton's is."""
+    is_chained = frame.f_back is not None and frame.f_back.f_code.co_name == "__init__"
+    return not is_chained and isinstance(own := attribute(_first_argument(frame), "__dict__"), dict) and bool(own)
 
 
 def concerns_settings(name: str) -> bool:

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from graphtrack.observe.sites import is_own
+from graphtrack.replay.state.mentions import mentions_of
 from graphtrack.replay.state.readings import Readings
 from graphtrack.replay.state.slots import Slot
 
@@ -65,7 +67,11 @@ def read_without_call(readings: Readings, slots: list[Slot], own: set[str]) -> N
 
 
 def read_imported(readings: Readings, code: CodeType) -> None:
-    """`"apex" in sys.modules`"""
+    """`import backend`, and `"apex" in sys.modules`."""
+    for name in sorted(mentions_of(code).imports) if is_own(code.co_filename) else ():
+        readings.add(
+            (sys.modules.get, name), f"sys.modules[{name!r}]", reader(functools.partial(sys.modules.get, name))
+        )
     if "modules" in code.co_names and "sys" in code.co_names:
         for name in (each for each in code.co_consts if type(each) is str and each.replace(".", "").isidentifier()):
             has = functools.partial(sys.modules.__contains__, name)
@@ -100,6 +106,18 @@ def _read_registry(readings: Readings, base: type, cls: Any) -> None:
     """`register` can make a class a subclass of an abstract one, and nothing undoes that."""
     if isinstance(cls, type) and not issubclass(cls, base):
         readings.add((base, cls), f"issubclass({cls.__name__}, {base.__name__})", lambda _: issubclass(cls, base))
+
+
+def read_filters_list(readings: Readings) -> None:
+    """A warning that is shown only once is shown again after `catch_warnings` has put another list in place."""
+    known: list[Any] = [None, 0]
+
+    def read(_: object) -> Any:
+        if warnings.filters is not known[0]:
+            known[:] = warnings.filters, known[1] + 1
+        return known[1]
+
+    readings.add(warnings.catch_warnings, "the list in warnings.filters", read)
 
 
 def _read_filters(readings: Readings) -> None:

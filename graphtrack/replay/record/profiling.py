@@ -171,8 +171,8 @@ class Profile:
                 self._reflective[id(code)] = mentions
             if self.names.traced:
                 self.names.add_traced(dynamo.guarded_names(code), frame.f_globals)
-        if code.co_name == "__init__" and role is None and effects.has_finalizer(frame):
-            role = "finalized"
+        if code.co_name in ("__init__", "__del__") and role is None and effects.is_own_method(frame):
+            role = "makes" if code.co_name == "__init__" else "finalizes"
         if not is_library(file):
             self._effects.check_mentions(frame)
         elif role in (None, "bookkeeping") and (not file.startswith("<") or file.startswith("<frozen")):
@@ -201,8 +201,8 @@ class Profile:
             inputs = given if isinstance(given := frame.f_locals["inputs"], list | tuple) else [given]
             is_plain = all(isinstance(each, torch.Tensor) for each in inputs)  # an iterator must not be used up
             self.grad_inputs = self.grad_inputs | set(map(id, inputs)) if is_plain else None
-        elif role == "finalized":
-            self._effects.note_made(frame)
+        elif role in ("makes", "finalizes"):
+            self._enter_lifetime(frame, role)
         elif role == "traced":
             self.names.traced = True
         elif role == "prints":
@@ -217,6 +217,15 @@ class Profile:
             self._refuse("it calls DistributedDataParallel", "Wrap the inner module, and put DDP around the wrapper.")
         elif role == "compiles" and frame.f_code.co_name in ("_compile", "compile_fx_inner", "_bench"):
             self._refuse("a callee compiles again during the capture", "Make its guards hold.", retry=True)
+
+    def _enter_lifetime(self, frame: FrameType, role: str) -> None:
+        if role == "makes" and effects.initializes_again(frame):
+            self.names.add_stores(frame.f_code)
+        if role == "makes" and not self._effects.note_made(frame):
+            return
+        if not self._capturing:  # a split call holds a part's variables to its end, so these statements run for real
+            cause = f"it {role} an object that has a `__del__`"
+            self.obstacles.add(Obstacle(cause, MOVE_OUT, stack=stack_of(frame)[:-1]))
 
     def _is_dynamos_own(self, frame: FrameType) -> bool:
         """From C, Dynamo saves the state of `random` before it compiles a frame, and puts that back afterwards."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from graphtrack.compat import dispatcher, nn_modules
+from graphtrack.compat import dispatcher, nn_modules, references
 from graphtrack.observe import children
 from graphtrack.observe.children import ABSENT, SEQUENCES, attribute
 from graphtrack.observe.recorder import storage_of
@@ -87,4 +87,4 @@ def has_inside(value: object) -> bool:
 
 
 def can_weakref(value: object) -> bool:
-    return type(value).__weakrefoffset__ != 0 and value is not ABSENT
+    return references.can_weakref(value) and value is not ABSENT

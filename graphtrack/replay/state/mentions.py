@@ -213,6 +213,8 @@ def _mentions(code: CodeType, file: str) -> Mentions:
             found.called.add(name)
         elif op in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"):
             found.stored.add(name)
+            if op == "DELETE_ATTR" and not is_library(file):  # which raises unless there is one
+                found.loaded.add(name)
         elif op == "MATCH_CLASS":
             found.reflects_on_anything = True
         elif op == "IMPORT_NAME":

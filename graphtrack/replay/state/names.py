@@ -52,7 +52,7 @@ class Names:
     @property
     def size(self) -> int:
         flags = self.traced + self.runs_backward + self.takes_gradients + self.lazy.size
-        tables = self.codes, self.loaded, self.reflected, self.tagged, self.imports, self.readings.readers
+        tables = self.codes, self.loaded, self.stored, self.reflected, self.tagged, self.imports, self.readings.readers
         return sum(map(len, tables)) + sum(len(read) for _, read in list(self.globals.values())) + flags
 
     @property
@@ -91,6 +91,9 @@ class Names:
             if isinstance(cls := namespace.get(code.co_qualname.partition(".")[0]), type):
                 self.classes[id(cls)] = cls
         return mentions
+
+    def add_stores(self, code: CodeType) -> None:
+        self.stored |= mentions_of(code).stored
 
     def add_template(self, template: str) -> None:
         """`str.format` reads the attributes that its template names."""

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # Python calls these with no code that names them, so one that a class gains later has to be noticed.
 _OPERATORS = {"__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__bool__", "__contains__", "__eq__"}
+_OPERATORS |= {"__setattr__", "__setitem__", "__getattribute__", "__missing__"}
 _TRACED_METHODS = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "backward"}
 
 
@@ -168,7 +169,8 @@ def _expand_class(walk: "SlotWalk", slot: Slot) -> None:
         if (isinstance(value, types.FunctionType) and (id(value.__code__) in walk.names.codes or name in traced))
         or (whole and not name.startswith("_"))
     }
-    methods |= set() if libraries.is_installed_class(slot.value) else _OPERATORS
+    if not libraries.is_installed_class(slot.value):  # a descriptor that it gains would take a store, too
+        methods |= _OPERATORS | (walk.names.stored - namespace.value.keys())
     namespace.keys = walk.attributes | methods if methods - walk.attributes else walk.attributes
     walk.add_attributes(namespace, slot.path)
 
