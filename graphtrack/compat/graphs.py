@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import re
 import warnings
@@ -42,6 +43,12 @@ def private_stream(device: torch.device) -> torch.cuda.Stream:
             return torch.cuda.Stream(priority=-1)  # the least used of torch's own
         torch.cuda.check_error(create(ctypes.byref(handle), _NON_BLOCKING))
     return torch.cuda.ExternalStream(handle.value or 0, device)
+
+
+@functools.cache
+def pooled_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Of normal and high priority. They are handed out in turn, so a whole round changes nobody's next one."""
+    return [torch.cuda.Stream(device, priority) for priority in (0, -1) for _ in range(32)]
 
 
 def is_external(stream: torch.cuda.Stream) -> bool:

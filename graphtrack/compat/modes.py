@@ -90,6 +90,7 @@ ALL = _GLOBAL | _GENERAL | _ATTENTION | _CUDNN
 _BY_WORDS: dict[tuple[str, ...], list[Getter]] = {
     ("attention", "sdp", "transformer"): [*_ATTENTION.values(), _C._get_sdp_priority_order],
     ("convolution", "norm", "cudnn", "lstm", "gru", "rnn"): [*_CUDNN.values()],
+    ("autocast",): [functools.partial(torch.get_autocast_dtype, kind) for kind in ("cpu", "cuda")],  # even while off
     ("aten.linalg_", "aten._linalg_", "cholesky", "triangular_solve"): [_C._get_linalg_preferred_backend],
 }
 

@@ -125,11 +125,11 @@ class Dispatcher:
             self.cache.clear()
 
     def reset(self) -> None:
+        self.cache.clear()  # first, or the graphs would end for the death of what is replaced here
         self._hints, self._warmed = Hints(self.subject, self.options.shared, self._hints.can_split), None
         self._verifier.reset()
         self._padder.reset()
         self.budget = Budget(self.subject, self.options, self.history, self.cache)
-        self.cache.clear()
 
     def liveness(self) -> Liveness:
         recorders = [self._warmed] if self._warmed else []

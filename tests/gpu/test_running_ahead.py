@@ -1,5 +1,7 @@
 """The device is kept busy, so whatever the host does next happens before the work that it has queued."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -107,3 +109,44 @@ def test_copy_many_reads_its_addresses_when_it_is_called(stall):
         graphtrack.copy_many(targets, sources)
     for targets, sources in pairs:
         torch.testing.assert_close(targets, sources)
+
+
+def test_a_replay_that_forks_is_ordered_with_the_side_streams_other_work(like_eager, stall):
+    def program(wrap):
+        side, adapter, results = torch.cuda.Stream(), full(0), []
+
+        @wrap
+        def step(x):
+            side.wait_stream(main := torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                y = x * adapter
+            main.wait_stream(side)
+            return y + 1
+
+        side.wait_stream(torch.cuda.current_stream())
+        for at in range(CALLS):
+            with torch.cuda.stream(side):
+                stall() if at % 2 else None
+                adapter.fill_(at)
+            None if at % 2 else stall()
+            results.append(step(full(2)))
+        return results
+
+    like_eager(program)
+
+
+def test_a_cache_that_another_stream_still_reads_keeps_its_values_when_the_next_comes(like_eager, stall):
+    def program(wrap):
+        step, side = wrap(lambda x, cache: cache.keys.add_(x)[0] * 2), torch.cuda.Stream()
+        caches, copies = [types.SimpleNamespace(keys=full(0)) for _ in range(5)], [full(0) for _ in range(5)]
+        for at, cache in enumerate(caches):
+            for _ in range(4):
+                step(full(at), cache)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                stall()
+                copies[at].copy_(cache.keys)
+        torch.cuda.synchronize()
+        return copies
+
+    like_eager(program)

@@ -262,7 +262,7 @@ class Machine(RuleBasedStateMachine):
         self.worlds = [World(self.device, sources, wrap) for wrap in (lambda function: function, graphtrack.capture)]
         # A device may report an invalid program late, and then for good, so the CPU tries each step first.
         self.trials = [World(torch.device("cpu"), sources, lambda function: function)] * (self.device.type != "cpu")
-        self.gradients, self.over, self.has_stepped = gradients, False, False
+        self.gradients, self.over, self.has_written = gradients, False, False
         self.changes = [what for what, text in CHANGES.items() if text in "".join(sources)]
         for which in range(3):
             self.both(lambda world, which=which: [world.call(which, "apart", v, 4, "plain", 1.0) for v in range(3)])
@@ -294,7 +294,7 @@ class Machine(RuleBasedStateMachine):
     @rule(value=st.integers(1, 8), keep=st.booleans())
     def change_and_call(self, value, keep):
         what = self.pick(*self.changes)
-        self.has_stepped |= what == "step"
+        self.has_written |= what in ("step", "resize")
         self.both(lambda world: world.change(what, value, keep))
         for which in range(3):
             self.both(lambda world, which=which: world.call(which, "apart", value, 4, "plain", 1.0))
@@ -310,7 +310,7 @@ class Machine(RuleBasedStateMachine):
         try:
             self.both(lambda world: world.differentiate(at) if self.gradients else world.write_to_kept(at))
         except RuntimeError as error:  # outputs are siblings, so a weight that only another one saved counts too
-            if not (self.has_stepped and "modified by an inplace operation" in str(error)):
+            if not (self.has_written and "modified by an inplace operation" in str(error)):
                 raise
             self.over = True
 
@@ -320,7 +320,8 @@ class Machine(RuleBasedStateMachine):
         if what == "liveness" and self.totals["passed"] > 100:  # its search would be a quarter of a long run
             what = "collect"
         if what == "liveness":
-            reachable = {serial(tensor.untyped_storage()) for tensor in self.worlds[1].tensors()}
+            tensors = [each for t in self.worlds[1].tensors() for each in (t, t._base) if each is not None]
+            reachable = {serial(tensor.untyped_storage()) for tensor in tensors}
             for record in wrapper.liveness().storages:
                 assert record.died is None or record.id not in reachable
                 assert record.died is not None or record.id in reachable or self.gradients or self.over

@@ -426,6 +426,12 @@ def a_module_that_the_call_imports_being_replaced(patch, device):
     return function, lambda: setattr(a_module(patch), "scale", old.scale + 1)
 
 
+@change
+def a_modules_new_fallback_for_attributes(patch, device):
+    module = a_module(patch)
+    return lambda x: x * getattr(module, "gain", 1), setter(module, "__getattr__", lambda name: {"gain": 2}.get(name))
+
+
 _SERIALS = itertools.count()
 
 
@@ -1031,3 +1037,57 @@ def test_a_stream_or_an_event_that_a_graph_knows_is_not_referred_to_weakly(cuda)
     step = graphtrack.capture(lambda x: x + bool(side) + bool(event))
     assert [step(cuda.vector())[0].item() for _ in range(4)] == [2] * 4
     assert (step.stats.replays, weakref.getweakrefcount(side), weakref.getweakrefcount(event)) == (3, 0, 0)
+
+
+def test_a_call_that_changes_an_objects_class_does_so_each_time(bench):
+    def program(wrap):
+        first, second = type("First", (), {"scale": 1}), type("Second", (), {"scale": 3})
+        agent, seen = first(), []
+
+        @wrap
+        def step(x):
+            agent.__class__ = second
+            return x * agent.scale
+
+        for _ in range(6):
+            agent.__class__ = first
+            seen.append((step(bench.vector()), agent.scale))
+        return seen
+
+    bench.same_eagerly(program, "changes the class of `agent`")
+
+
+def test_autocasts_dtype_counts_while_autocast_is_off(bench):
+    def program(wrap):
+        step, seen = wrap(lambda x: x.to(torch.get_autocast_dtype(x.device.type))), []
+        for dtype in [torch.float16] * 4 + [torch.bfloat16] * 4:
+            with torch.autocast(bench.device.type, dtype, enabled=False):
+                seen.append(step(bench.vector()))
+        return seen
+
+    bench.same(program, strict=True)
+
+
+def test_a_replay_draws_from_the_state_that_its_generator_has_been_given(cuda):
+    def program(wrap):
+        default, other = torch.cuda.default_generators[0], torch.Generator("cuda").manual_seed(7)
+        step, own = wrap(lambda x: x + torch.rand_like(x)), default.graphsafe_get_state()
+        seen = []
+        try:
+            for state in [own] * 4 + [other, own] * 5:
+                default.graphsafe_set_state(state)
+                seen.append(step(cuda.vector()))
+        finally:
+            default.graphsafe_set_state(own)
+        return seen
+
+    cuda.same(program, strict=True)
+
+
+def test_reset_is_not_reported_as_a_problem(bench):
+    step = graphtrack.capture(lambda x: x * len(Box.__subclasses__()))
+    for _ in range(4):
+        step(bench.vector())
+    step.reset()
+    assert step.stats.replays
+    assert "Problems" not in step.explain()

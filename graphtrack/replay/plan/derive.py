@@ -36,7 +36,7 @@ from graphtrack.replay.plan.replay_plan import (
 from graphtrack.replay.plan.uploading import awaited, queued_uploads, still_staged
 from graphtrack.replay.record.stand_ins import Buffer, Member, array_over
 from graphtrack.replay.record.trace import Trace, survivors
-from graphtrack.replay.runtime import address_swap
+from graphtrack.replay.runtime import address_swap, generators
 from graphtrack.replay.runtime.staging import layout_beside
 from graphtrack.replay.state.hints import MAX_VALUE_NBYTES
 from graphtrack.replay.state.lookups import address_of
@@ -45,6 +45,7 @@ from graphtrack.triton_kernels import Copy, Pad
 
 # These read a CPU tensor of sizes through its pointer, above the dispatcher.
 _READ_INDICES = {"tensor_split", "_pad_packed_sequence", "_pack_padded_sequence"}
+_STREAMS = (torch.cuda.Stream, torch.cuda.ExternalStream)
 
 
 def derive(trace: Trace) -> ReplayPlan:
@@ -62,7 +63,9 @@ def derive(trace: Trace) -> ReplayPlan:
     if cuda is not None:
         uploaded = awaited(trace, storages.buffers, storages.keepalive, queued)
         op_count = len(storages.recording.ops) - len(trace.host_ops)
-        steps.append(LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks or None, cuda.trailing))
+        streams = {s.value: s for s in job.snapshot.of_kind(Kind.IDENTITY) if type(s.value) in _STREAMS}
+        sides = tuple(find[slot] for stream, slot in streams.items() if stream in trace.side_streams)
+        steps.append(LaunchGraph(cuda.graph.graph, op_count, uploaded, cuda.checks or None, cuda.trailing, sides))
         cuda.uploads.send_constants()
         cuda.graph.keep(*memory, cuda.uploads, cuda.checks)
         memory = (cuda.graph,)
@@ -177,6 +180,10 @@ def _guards(trace: Trace, storages: _Storages, uses: exact.SlotUses) -> Iterator
     if trace.cuda is not None:
         yield Guard("setting", (graphs.hot("is_capturing"), False))
         yield Guard("setting", (graphs.hot("current_device"), torch.cuda.current_device()))
+    if trace.cuda is not None and trace.draws:
+        given = (generator for generator, _ in trace.job.warmup.drawn_from.values() if generator.device.type == "cuda")
+        for generator in (generators.default_generator(trace.pool.device), *given):
+            yield Guard("holds", (generators.has_state, generator, generator.graphsafe_get_state()))
     if trace.rnn_dropout:
         yield Guard("setting", (state := functools.partial(cudnn.dropout_state, trace.pool.device), state()))
 

@@ -58,6 +58,10 @@ def _write_locked(source: Source, plan: ReplayPlan, targets: list[str]) -> None:
         source.body.append(f"if stream != {streams}.last_raw: {streams}.follow()")
     if pool.owners:
         source.value(Expr(pool.vacate, (plan.owner,)))
+    sides = [side for step in plan.steps if isinstance(step, LaunchGraph) for side in step.side_streams]
+    if sides:
+        source.body.append(f"current = {source.constant(torch.cuda.current_stream)}()")
+        source.body += [f"current.wait_stream({source.value(side)})" for side in sides]
     _write_staging(source, plan)
     is_checked = plan.checked is not None and any(given.copy_back for given in plan.inputs)
     with source.block("try:") if is_checked else contextlib.nullcontext():
@@ -74,6 +78,7 @@ def _write_locked(source: Source, plan: ReplayPlan, targets: list[str]) -> None:
                 (Copy((each.nbytes,), 1, (1,), (1,), source=each.address), f"{target}.data_ptr()")
             )
     _write_copies(source, copies)
+    source.body += [f"{source.value(side)}.wait_stream(current)" for side in sides]
     if pool.cuda is not None:
         source.body.append(f"if {streams}.is_external: {streams}.leave()")
     if plan.bumped:

@@ -63,6 +63,7 @@ class LaunchGraph(Struct, frozen=True):
     uploaded: tuple[Variable, ...]  # the CPU tensors and arrays that the host reads for it
     checks: DeviceChecks | None
     trailing: Trailing | None  # the generators of its recomputed random ops
+    side_streams: tuple[Variable, ...]  # the program's own, on which it may have other work before and after
 
 
 Step = HostOps | QueueUploads | LaunchGraph

@@ -256,7 +256,7 @@ class _Capturer:
             job, recorder, find, self.pool, self.need, self.cuda,
             self.stand_ins.buffers, self.stand_ins.host_arena, self.stand_ins.at_offset_zero, observer.baked,
             observer.host.ops, observer.host.literals, set(self.resizes.borrowed), observer.sees_all,
-            "pointers" in observer.profile.seen, observer.rnn_dropout,
+            "pointers" in observer.profile.seen, observer.rnn_dropout, observer.draws, observer.side_streams,
             result, tuple(results.outputs), tuple(results.new_tensors), stores,
             [(made.container, made.slot) for made in self.assignments], self.bumped, history, spent,
             has_checks=bool(observer.cover.checks),

@@ -126,6 +126,7 @@ class Journal:
         self._orders: dict[Slot, list[Any]] = {}
         self._attributes: dict[Slot, Any] = {}
         self._tensors: list[tuple[Slot, Tensor, Window, bool, int | None]] = []
+        self._classes: dict[Slot, type] = {}
         self._tags: dict[Slot, set[str]] = {}  # the attributes of tensors whose dict has no slot
 
     def current(self, slot: Slot) -> Any:
@@ -197,6 +198,8 @@ class Journal:
                 self._tensors.append((slot, value.detach(), *state))
                 if ("attr", "__dict__") not in slot.children:
                     self._tags[slot] = set(vars(value))
+            elif slot.kind is Kind.OBJECT:
+                self._classes[slot] = type(slot.value)
             if slot.step == "attr" and slot.parent and slot.key != "__dict__":
                 self._attributes[slot] = attribute(self.current(slot.parent), slot.key)
 
@@ -231,6 +234,7 @@ class Journal:
         self._attributes.clear()
         self._tensors.clear()
         self._tags.clear()
+        self._classes.clear()
         self._substitutions.clear()
         return stores, bumped, next(iter(obstacles), None)
 
@@ -275,6 +279,10 @@ class Journal:
                 yield Obstacle(
                     f"it changes `{slot.path}.requires_grad`", "Do that before the call, or on a `.detach()`."
                 )
+        for slot, cls in self._classes.items():
+            if type(slot.value) is not cls:
+                object.__setattr__(slot.value, "__class__", cls)
+                yield Obstacle(f"it changes the class of `{slot.path}`", "Do that outside.", names="__class__")
         for slot in self.snapshot.of_kind(Kind.ARRAY, Kind.SET):
             if (before := self._before.get(slot)) is None:
                 continue

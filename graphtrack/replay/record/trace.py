@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 from torch import Tensor, UntypedStorage
+from torch.cuda import Stream
 
 from graphtrack.liveness import dataflow
 from graphtrack.liveness.records import Storage
@@ -72,6 +73,8 @@ class Trace(Struct, frozen=True):
     sees_all: bool  # every tensor that its kernels use was an argument of an observed op
     takes_pointers: bool
     rnn_dropout: bool
+    draws: bool
+    side_streams: set[Stream]
     # Effects.
     result: Any
     outputs: tuple[Output, ...]

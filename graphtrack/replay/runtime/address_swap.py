@@ -96,11 +96,12 @@ def swap_in(lock: Any, addresses: list[CapturedAddress], *tensors: Tensor) -> bo
         known = [*tensors, *(tensor for address, _, _ in moving for tensor in address.tensors())]
         if is_held_in_cpp((each for _, old, new in moving for each in (old, new)), known):
             return False
+        devices = {new.device for _, _, new in moving if new.device.type == "cuda"}
+        for device in devices:
+            streams_of(device).follow_all()  # the old cache may be on its way to the host
         for address, old, new in moving:
-            if new.device.type == "cuda":
-                streams_of(new.device).follow()
             with torch.no_grad():
                 address.give_to(new, old, tensors)
-        for device in {new.device for _, _, new in moving if new.device.type == "cuda"}:
+        for device in devices:
             streams_of(device).drain()  # the old cache's owner may use it on another stream
         return bool(moving)

@@ -12,6 +12,7 @@ from graphtrack.compat import cublas, distributed, graphs, modes
 from graphtrack.compat.storage import Unobserved, raw_stream
 from graphtrack.memory import deferred, segments
 from graphtrack.replay.obstacle import Obstacle
+from graphtrack.triton_kernels import driver
 
 
 class GuardedGraph(torch.cuda.CUDAGraph):
@@ -100,6 +101,14 @@ class Streams:
         with deferred.beside_captures():
             is_current = raw_stream(self.device.index) == self.last_raw
             (self._left if self.is_external and not is_current else self._last).synchronize()
+
+    def follow_all(self) -> None:
+        """Have the current stream wait for those of `torch.cuda.Stream()`. One of NCCL's might wait for this rank."""
+        self.follow()
+        with deferred.beside_captures():
+            for stream in () if distributed.uses_nccl() else graphs.pooled_streams(self.device):
+                if not (driver.is_capturing(self.device.index, stream.cuda_stream) or stream.query()):
+                    self._last.wait_stream(stream)
 
     def prime_workspaces(self, count: int = 1) -> None:
         """Put this thread's cuBLAS workspaces for the first `count` private streams in a pool of their own.

@@ -10,6 +10,11 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index]
 
 
+def has_state(generator: torch.Generator, captured: torch.Generator) -> bool:
+    """A graph draws from the state that its generator had, which `graphsafe_set_state` exchanges for another."""
+    return generator.get_offset() == captured.get_offset() and generator.initial_seed() == captured.initial_seed()
+
+
 class Trailing:
     """CUDA generators that start each replay at fixed distances from the default one, in the same sequence."""
 

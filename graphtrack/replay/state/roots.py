@@ -68,7 +68,8 @@ def add_region(walk: "SlotWalk", value: Any, path: str) -> None:
         if libraries.is_library_namespace(vars(value)):
             _add_library_namespace(walk, vars(value), walk.names.own)
         else:
-            add_namespace(walk, vars(value), walk.attributes)
+            is_own = not is_installed(str(vars(value).get("__file__")))
+            add_namespace(walk, vars(value), walk.attributes | {"__getattr__"} if is_own else walk.attributes)
     elif isinstance(value, type):
         _add_class(walk, value)
     elif isinstance(value, types.FunctionType):
