@@ -312,3 +312,12 @@ def test_an_array_with_gaps_still_has_them(bench, view):
         return [step(view(np.arange(24.0).reshape(3, 8) + call)) for call in range(4)]
 
     bench.same(program, strict=True)
+
+
+def test_a_packed_batch_is_guarded_by_its_lengths(bench):
+    def program(wrap):
+        gru, rows = torch.nn.GRU(8, 2).to(bench.device).requires_grad_(False), bench.rows(n=12).view(4, 3, 8)
+        encode = wrap(lambda packed: gru(packed, rows[:1, :, :2].contiguous())[1])
+        return [encode(torch.nn.utils.rnn.pack_padded_sequence(rows, n)) for n in [[4, 3, 1]] * 4 + [[4, 2, 2]] * 4]
+
+    bench.same(program, strict=True, tolerance=1e-5)

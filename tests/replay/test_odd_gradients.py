@@ -114,3 +114,27 @@ def test_an_embedding_that_renormalizes_is_not_given_padded_ids(bench):
 
     with pytest.warns(graphtrack.GraphtrackWarning, match="not padded"):
         bench.same(program, buckets=[8], graphed=False)
+
+
+def test_a_custom_backward_finds_the_attributes_of_a_saved_weight(bench):
+    class Accumulating(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            weight.main_grad.add_(grad * x)
+            return None, None
+
+    def program(wrap):
+        weight = torch.nn.Parameter(bench.vector())
+        weight.main_grad = bench.vector()
+        step = wrap(lambda x: Accumulating.apply(x, weight))
+        for call in range(5):
+            step(bench.vector(call)).sum().backward()
+        return weight.main_grad
+
+    bench.same_eagerly(program, "uses `weight.main_grad`")

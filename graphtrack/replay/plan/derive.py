@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
+from torch.nn.utils.rnn import PackedSequence
 
 from graphtrack.compat import cudnn, dynamo, graphs
 from graphtrack.liveness import dataflow, ranges
@@ -43,7 +44,7 @@ from graphtrack.replay.state.lookups import address_of
 from graphtrack.replay.state.slots import Kind, Slot
 from graphtrack.triton_kernels import Copy, Pad
 
-# These read a CPU tensor of sizes through its pointer, above the dispatcher.
+# These read a CPU tensor of sizes through its pointer, above the dispatcher. So does an RNN, a packed batch's.
 _READ_INDICES = {"tensor_split", "_pad_packed_sequence", "_pack_padded_sequence"}
 _STREAMS = (torch.cuda.Stream, torch.cuda.ExternalStream)
 
@@ -148,6 +149,7 @@ def _slot_uses(trace: Trace, storages: _Storages) -> exact.SlotUses:
     for slot in trace.job.snapshot.of_kind(Kind.TENSOR, Kind.ARRAY):
         number = storages.buffers[slot].storage if slot in storages.buffers else storages.tensors.get(slot)
         is_index = reads_indices and slot.value.dtype is torch.int64 and slot.value.is_cpu and slot.value.dim() < 2
+        is_index = is_index or (slot.parent and isinstance(slot.parent.value, PackedSequence) and slot.key == 1)
         if number is None or number in storages.baked or is_index:  # None for an array that is not staged
             if slot.value.nbytes > MAX_VALUE_NBYTES:
                 raise Obstacle(f"it reads `{slot.path}` on the host", "Move that tensor to the device.")

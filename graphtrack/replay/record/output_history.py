@@ -1,13 +1,15 @@
 """The autograd graph behind a capture's outputs."""
 
 import functools
+import inspect
 import weakref
+from typing import Any
 
 import torch
 
 from graphtrack.compat import autograd
 from graphtrack.memory.layout import is_released
-from graphtrack.observe.recorder import Recorder
+from graphtrack.observe.recorder import Recorder, serial
 from graphtrack.observe.source import Variable
 from graphtrack.replay.autograd import backward
 from graphtrack.replay.autograd.saving import Recycling, Saved
@@ -45,10 +47,25 @@ def history_of(
             name = stand_ins.name_of(tensor.untyped_storage())
             cause = f"it releases the storage of {name}, which it has saved for its backward"
             raise Obstacle(cause, "Capture the whole step, backward included.")
+    _check_saved_attributes(job, stand_ins, parts, all_saved)
     # One part's backward must leave another's bytes alone, and a restored block forgets which streams use it.
     recycles = len(parts) == 1 and not observer.side_streams and Recycling.is_possible(pool)
     recycling = Recycling(pool, all_saved) if recycles else None
     return Autograd(parts, all_saved, leaves, recycling, observer.ran_compiled), ()
+
+
+def _check_saved_attributes(
+    job: Job, stand_ins: StandIns, parts: list[backward.Subgraph], all_saved: weakref.WeakSet[Saved]
+) -> None:
+    """A captured backward gets its saved tensors as plain ones, without a `main_grad` or the like."""
+    functions: set[Any] = {autograd.function_of(node) for part in parts for node in part.contexts}
+    codes = (getattr(inspect.unwrap(cls.backward), "__code__", None) for cls in functions)
+    names = {name for code in codes if code is not None for name in code.co_names}
+    storages = {saved.window.storage for saved in all_saved if saved.window is not None}
+    for slot in job.snapshot.of_kind(Kind.TENSOR) if names else ():
+        if (used := names & vars(slot.value).keys()) and serial(stand_ins.seen(slot).untyped_storage()) in storages:
+            cause = f"a custom backward uses `{slot.path}.{min(used)}`, which a saved tensor would not have"
+            raise Obstacle(cause, "Capture the whole step, backward included.", path=slot.path)
 
 
 def _is_local_leaf(
