@@ -44,7 +44,7 @@ from graphtrack.replay.state.lookups import address_of
 from graphtrack.replay.state.slots import Kind, Slot
 from graphtrack.triton_kernels import Copy, Pad
 
-# These read a CPU tensor of sizes through its pointer, above the dispatcher. So does an RNN, a packed batch's.
+# These read a CPU tensor of sizes through its pointer, above the dispatcher.
 _READ_INDICES = {"tensor_split", "_pad_packed_sequence", "_pack_padded_sequence"}
 _STREAMS = (torch.cuda.Stream, torch.cuda.ExternalStream)
 
@@ -149,8 +149,7 @@ def _slot_uses(trace: Trace, storages: _Storages) -> exact.SlotUses:
     for slot in trace.job.snapshot.of_kind(Kind.TENSOR, Kind.ARRAY):
         number = storages.buffers[slot].storage if slot in storages.buffers else storages.tensors.get(slot)
         is_index = reads_indices and slot.value.dtype is torch.int64 and slot.value.is_cpu and slot.value.dim() < 2
-        is_index = is_index or (slot.parent and isinstance(slot.parent.value, PackedSequence) and slot.key == 1)
-        if number is None or number in storages.baked or is_index:  # None for an array that is not staged
+        if number is None or number in storages.baked or is_index or _has_batch_sizes(slot):  # None for an array that is not staged
             if slot.value.nbytes > MAX_VALUE_NBYTES:
                 raise Obstacle(f"it reads `{slot.path}` on the host", "Move that tensor to the device.")
             by_value.add(id(slot.value))
@@ -166,6 +165,12 @@ def _slot_uses(trace: Trace, storages: _Storages) -> exact.SlotUses:
         stored_into={container for container, _ in trace.assigned},
         may_store=hints.names.may_store,
     )
+
+
+def _has_batch_sizes(slot: Slot) -> bool:
+    """An RNN reads those of a packed batch through their pointer too. A part of its `forward` takes them by name."""
+    is_field = slot.key == 1 and slot.parent is not None and issubclass(type(slot.parent.value), PackedSequence)
+    return slot.kind is Kind.TENSOR and slot.value.is_cpu and (is_field or slot.path == "batch_sizes")
 
 
 def _guards(trace: Trace, storages: _Storages, uses: exact.SlotUses) -> Iterator[Guard]:
