@@ -23,7 +23,7 @@ MEMORY = np.frombuffer(_EVERYTHING, dtype=np.uint64)
 MEMORY.flags.writeable = False
 
 Stages = list[list[int]]  # addresses: those of a stage are safe to read while the earlier stages are unchanged
-Witness = list[tuple[NDArray[np.int64], bytes]]  # for each stage: its indices in `MEMORY`, and what they held
+Witness = list[tuple[NDArray[np.int64], bytearray]]  # for each stage: its indices in `MEMORY`, and what they held
 Experiment = tuple[object, Callable[[Any], object]]  # an object, and a change that its words have to reveal
 
 
@@ -71,12 +71,13 @@ def indices(addresses: list[int]) -> NDArray[np.int64]:
 
 def witness(stages: Iterable[list[int]]) -> Witness:
     """The words as they are now."""
-    return [(words, MEMORY[words].tobytes()) for words in map(indices, stages)]
+    return [(words, bytearray(MEMORY[words])) for words in map(indices, stages)]
 
 
 def is_unchanged(stages: Witness) -> bool:
     for words, expected in stages:
-        if (MEMORY[words] if len(words) < _MANY_WORDS else MEMORY.take(words, mode="wrap")).tobytes() != expected:
+        # A `bytearray` compares itself with any buffer, which saves a copy.
+        if expected != (MEMORY[words] if len(words) < _MANY_WORDS else MEMORY.take(words, mode="wrap")):
             return False
     return True
 

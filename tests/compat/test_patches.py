@@ -40,7 +40,7 @@ def test_someone_elses_later_patch_survives_and_ours_is_never_applied_twice(patc
     patches.release()
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(2)))
+@pytest.mark.parametrize("order", [*itertools.permutations(range(2))])
 def test_two_patches_of_one_method_can_be_released_in_any_order(patches, order):
     late, both = (
         importlib.import_module("late").Late,

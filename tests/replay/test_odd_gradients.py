@@ -1,5 +1,7 @@
 """Gradients and ops that take an unusual way through torch."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -138,3 +140,17 @@ def test_a_custom_backward_finds_the_attributes_of_a_saved_weight(bench):
         return weight.main_grad
 
     bench.same_eagerly(program, "uses `weight.main_grad`")
+
+
+def test_sparse_gradients_that_add_up_keep_their_own_indices(bench):
+    def program(wrap):
+        table = torch.nn.Embedding(10, 4, sparse=True).to(bench.device)
+        step, seen = wrap(lambda ids: table(ids).tanh().sum()), []
+        for call in range(9):
+            table.zero_grad() if call % 3 == 0 else None
+            step(torch.tensor([call, 9], device=bench.device)).backward()
+            seen.append(table.weight.grad.to_dense())
+        return seen
+
+    with warnings.catch_warnings(action="ignore"):
+        bench.same(program)

@@ -176,3 +176,15 @@ def test_a_gradient_that_padded_rows_spoil_gets_a_warning_and_a_fill_cures_it(be
     with told("a gradient is not finite"):
         program(graphtrack.capture(buckets=[8]))
     bench.same(program, buckets={"sizes": [8], "fill": {"x": 1}}, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("verify", [0, 3])
+def test_a_returned_view_of_an_argument_is_not_one_of_its_padded_copy(bench, verify):
+    def program(wrap):
+        step, batches = wrap(lambda x: (x + 1, x[:, 0])), [bench.rows(call, 5) for call in range(8)]
+        for batch in batches:
+            step(batch)[1].fill_(-1)
+        return batches
+
+    with told("view of a padded argument"):
+        bench.same(program, buckets=[8], verify=verify)

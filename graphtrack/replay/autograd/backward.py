@@ -235,7 +235,9 @@ class _Differentiate:
         for grad in (grad for grad in dense.values() if eager_on_cuda and grad.is_cuda):
             grad.record_stream(torch.cuda.current_stream(grad.device))
         held = {at for at, grad in dense.items() if activations.holds(grad.untyped_storage())}
-        held |= {at for at, grad in enumerate(found) if grad is not None and at not in dense and not grad.is_sparse}
+        held |= {
+            at for at, grad in enumerate(found) if grad is not None and at not in dense
+        }  # as sparse indices may be
         return tuple(grad.clone() if at in held else grad for at, grad in enumerate(found))
 
 

@@ -146,7 +146,7 @@ class StateCheck:
         self._stages, self._fast = stages, []
         for stage in (stage for stage in stages if len(stage.words)):
             firsts = _distinct(stage.words)  # the instances of a class share their keys
-            self._fast.append((stage.words[firsts], stage.expected[firsts].tobytes()))
+            self._fast.append((stage.words[firsts], bytearray(stage.expected[firsts])))
 
 
 def _distinct(words: NDArray[np.int64]) -> NDArray[np.intp]:

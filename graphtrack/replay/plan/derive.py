@@ -149,7 +149,9 @@ def _slot_uses(trace: Trace, storages: _Storages) -> exact.SlotUses:
     for slot in trace.job.snapshot.of_kind(Kind.TENSOR, Kind.ARRAY):
         number = storages.buffers[slot].storage if slot in storages.buffers else storages.tensors.get(slot)
         is_index = reads_indices and slot.value.dtype is torch.int64 and slot.value.is_cpu and slot.value.dim() < 2
-        if number is None or number in storages.baked or is_index or _has_batch_sizes(slot):  # None for an array that is not staged
+        if (
+            number is None or number in storages.baked or is_index or _has_batch_sizes(slot)
+        ):  # None for an array that is not staged
             if slot.value.nbytes > MAX_VALUE_NBYTES:
                 raise Obstacle(f"it reads `{slot.path}` on the host", "Move that tensor to the device.")
             by_value.add(id(slot.value))

@@ -25,7 +25,7 @@ from graphtrack.replay.record.row_mixing import GIVE_A_FILL
 from graphtrack.replay.record.row_sample import Listing, Sample, holdings, number_of
 from graphtrack.replay.record.rules import RAISED
 from graphtrack.replay.record.same_work import OtherPath, is_trusted
-from graphtrack.replay.record.survey import Survey, Unpaddable, another_path, appended
+from graphtrack.replay.record.survey import Survey, Unpaddable, another_path, appended, views_a_copy
 from graphtrack.replay.record.warmup import Warmup
 from graphtrack.replay.state.hints import Hints
 from graphtrack.replay.state.slots import Kind, Slot, same_value
@@ -131,6 +131,13 @@ class PaddedWarmup:
         warmup.survey, warmup.is_padded = survey, True
         listing, warmup.listing = warmup.listing, None
         try:
+            for path, leaf in leaves(result, "result"):
+                if any(
+                    leaf is not copy and number_of(leaf) == number_of(copy)
+                    for copy in self._padded
+                    if isinstance(leaf, Tensor)
+                ):
+                    raise views_a_copy(path)
             if listing is not None:  # no capture could show in advance what padding does
                 left, kept = [*leaves(result, "result")], padding.kept(result)
                 sample = Sample.of(padding, padding.size, self._padded, recording, listing, self._paths, left)

@@ -26,6 +26,7 @@ from graphtrack.replay.record import journal
 from graphtrack.replay.record.arrays import WatchedArray
 from graphtrack.replay.record.journal import Assignment, Journal
 from graphtrack.replay.record.stand_ins import Buffer, StandIns
+from graphtrack.replay.record.survey import views_a_copy
 from graphtrack.replay.runtime.window import Window
 from graphtrack.replay.state import slots
 from graphtrack.replay.state.hints import Hints
@@ -233,7 +234,9 @@ class Results:
     def _view_of_input(self, tensor: Tensor, buffer: Buffer, path: str) -> Variable:
         base = self._slots.get(id(references.base_of(tensor)))
         member = next((member for member in buffer.members if member.slot is base), buffer.lead)
-        if not buffer.keeps_layout or member.slot in self._padded:
+        if member.slot in self._padded:
+            raise views_a_copy(path)
+        if not buffer.keeps_layout:
             self._hints.exact_strides = True  # it depends on the input's gaps, which its stand-in has narrowed
             raise Obstacle(f"`{path}` is a view of `{member.slot.path}`", "Return a clone.", retry=True)
         real, owner = member.slot.value, self._find[member.slot]

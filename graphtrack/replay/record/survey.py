@@ -34,6 +34,10 @@ def another_path(rows: int, goal: str, site: Site | None = None) -> Unpaddable:
     return Unpaddable(f"with {rows} rows it takes another path to {goal}", remedy, site=site)
 
 
+def views_a_copy(path: str) -> Unpaddable:
+    return Unpaddable(f"`{path}` is a view of a padded argument", "Return a clone.")
+
+
 def appended(path: str, items: Any) -> Iterator[tuple[str, Any]]:
     for back, item in enumerate([*items][: -_APPENDED - 1 : -1], 1):
         yield from leaves(item, f"{path}[-{back}]")
