@@ -1091,3 +1091,23 @@ def test_reset_is_not_reported_as_a_problem(bench):
     step.reset()
     assert step.stats.replays
     assert "Problems" not in step.explain()
+
+
+@pytest.mark.parametrize("is_own", [True, False], ids=["itself", "shared"])
+def test_a_result_whose_attributes_are_another_dicts_items_stays_so(bench, is_own):
+    def program(wrap):
+        shared, seen = {}, []
+
+        class Batch(dict):
+            def __init__(self, **items):
+                super().__init__(items)
+                self.__dict__ = self if is_own else shared
+
+        step = wrap(lambda x: Batch(logits=x + 1))
+        for call in range(5):
+            (batch := step(bench.vector())).extra = call
+            seen.append(dict(batch if is_own else shared))
+            shared.clear()
+        return seen
+
+    bench.same(program, strict=True)

@@ -183,7 +183,9 @@ class Results:
             filling.append(Expr(collections.deque.__init__, (made, (), value.maxlen)))
         if isinstance(value, list | collections.deque):
             filling.append(Expr(journal.put_items, (made, Expr("list", self._items(value, path)))))
-        if isinstance(attributes := slots.attribute(value, "__dict__"), dict) and attributes:
+        if (attributes := slots.attribute(value, "__dict__")) is value or id(attributes) in self._slots:
+            filling.append(Expr(object.__setattr__, (made, "__dict__", self.build(attributes, path))))
+        elif isinstance(attributes, dict) and attributes:
             filling.append(self._setting_attributes(made, attributes, path))
         for name in slots.members(cls):
             member = self.build(slots.attribute(value, name), f"{path}.{name}")
