@@ -1111,3 +1111,14 @@ def test_a_result_whose_attributes_are_another_dicts_items_stays_so(bench, is_ow
         return seen
 
     bench.same(program, strict=True)
+
+
+def test_a_returned_text_with_attributes_is_the_callers_own_or_a_new_one(bench):
+    def program(wrap):
+        step, seen = wrap(lambda x, tag: (x * tag.scale, tag, Tagged("made", x + 1))), []
+        for call in range(5):
+            _, same, made = step(bench.vector(call), given := Tagged("given", 2))
+            seen.append((same is given, made == "made", made.scale))
+        return seen
+
+    bench.same(program, strict=True)

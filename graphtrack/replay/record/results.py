@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import enum
 import functools
 import operator
 import types
@@ -73,7 +74,8 @@ class Results:
         self._find, self._stand_ins, self._recorder, self._hints = find, stand_ins, recorder, hints
         self._padded, last_first = log.snapshot.padded(padding), log.snapshot.slots[::-1]
         # The first slot that has each object, or what stood in for it; and the first on each storage.
-        self._slots = {id(s.value): s for s in last_first if s.kind is not Kind.VALUE and s.kind is not Kind.SAME}
+        objects = (s for s in last_first if s.kind is not Kind.VALUE or _scalar_base(s.value))
+        self._slots = {id(s.value): s for s in objects if s.kind is not Kind.SAME}
         self._slots |= {id(new): self._slots.pop(old) for old, new in log.replacements.items() if old in self._slots}
         tensors = log.snapshot.of_kind(Kind.TENSOR)
         self._owners = {serial(stand_ins.seen(s).untyped_storage()): s for s in reversed(tensors)}
@@ -109,7 +111,7 @@ class Results:
 
     def build(self, value: Any, path: str) -> Any:
         """A constant, or a `Variable` for what eager would have in the place of `value`."""
-        if is_value(value):
+        if is_value(value) and _scalar_base(value) is None:
             return value
         if id(value) not in self._built:
             if id(value) in self._open or len(self._open) > MAX_DEPTH:
@@ -133,6 +135,9 @@ class Results:
             return self._find[slot]
         if isinstance(value, type | types.ModuleType | torch.Generator) or _is_plain_function(value):
             return value
+        if (base := _scalar_base(value)) is not None:
+            made = Expr(base.__new__, (cls, *base.__getnewargs__(value)))
+            return Expr("first", (made, self._setting_attributes(made, vars(value), path)))
         if cls is types.BuiltinMethodType:
             return Expr(getattr, (self.build(value.__self__, path), value.__name__))
         if cls is types.MethodType:
@@ -274,6 +279,13 @@ def _view_in_mode(tracked: bool, base: Tensor, sizes: tuple[int, ...], strides: 
 def _fill(entries: dict[Any, Any], items: dict[Any, Any]) -> None:
     for key, item in items.items():
         journal.put_item(entries, key, item)
+
+
+def _scalar_base(value: object) -> Any:
+    """Of a text or a number that can have attributes, and so an identity that matters."""
+    if not type(value).__dictoffset__ or issubclass(type(value), enum.Enum):
+        return None
+    return next((base for base in (str, int, float, bytes) if issubclass(type(value), base)), None)
 
 
 def _is_plain_function(value: object) -> bool:
