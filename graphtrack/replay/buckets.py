@@ -9,7 +9,7 @@ import re
 import types
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,21 @@ _DEPTH = 64
 
 Step = tuple[bool, Any]  # whether it is an attribute, and its name or key
 Route = tuple[int | str, tuple[Step, ...]]  # an argument's position or keyword, and the way from there to a tensor
-Cuts = dict[int, tuple[int, ...]]  # the dimensions to cut back, by a tensor's `id`
+
+
+class Trim(NamedTuple):
+    """How a padded result is cut back."""
+
+    dims: tuple[int, ...]
+    makes_contiguous: bool = False  # again, for a `view` of it to work
+
+    def __call__(self, tensor: Tensor, rows: int) -> Tensor:
+        for dim in self.dims:
+            tensor = tensor.narrow(dim, 0, rows)
+        return tensor.contiguous() if self.makes_contiguous else tensor
+
+
+Cuts = dict[int, Trim]  # by a tensor's `id`
 
 
 @dataclass(frozen=True)
@@ -202,7 +216,7 @@ class Padding:
     def cut(self, value: Any, cuts: Cuts, above: tuple[int, ...] = ()) -> Any:
         """The result of a real padded call, as eager would give it."""
         if isinstance(value, Tensor):
-            return functools.reduce(lambda t, dim: t.narrow(dim, 0, self.rows), cuts.get(id(value), ()), value)
+            return cuts[id(value)](value, self.rows) if id(value) in cuts else value
         inner = (*above, id(value))
         for step, item in _inside(value) if id(value) not in above and len(above) < _DEPTH else ():
             if (short := self.cut(item, cuts, inner)) is not item:

@@ -188,3 +188,11 @@ def test_a_returned_view_of_an_argument_is_not_one_of_its_padded_copy(bench, ver
 
     with told("view of a padded argument"):
         bench.same(program, buckets=[8], verify=verify)
+
+
+def test_a_result_that_is_cut_along_a_later_dimension_can_be_viewed(bench):
+    def program(wrap):
+        step = wrap(lambda x: x[..., None] * x.new_ones(3))
+        return [step(bench.rows(n, 2, n)).view(-1, 3) for n in (5, 6, 7, 5, 8, 3)]
+
+    bench.same(program, buckets={"sizes": [8], "dim": 1})

@@ -79,7 +79,7 @@ class Results:
         self._slots |= {id(new): self._slots.pop(old) for old, new in log.replacements.items() if old in self._slots}
         tensors = log.snapshot.of_kind(Kind.TENSOR)
         self._owners = {serial(stand_ins.seen(s).untyped_storage()): s for s in reversed(tensors)}
-        self._cut = {key: dims for key, dims in cuts.items() if key not in self._slots}
+        self._cut = {key: trim for key, trim in cuts.items() if key not in self._slots}
         self._returned = {*map(id, tensors_in([result]))} - self._slots.keys() - self._cut.keys()
         self._built: dict[int, Any] = {}
         self._open: set[int] = set()
@@ -128,9 +128,7 @@ class Results:
             is_new = slot is None and self._recorder.is_born(value.untyped_storage())
             meta = TensorMeta(tuple(value.shape), value.stride(), value.dtype, value.nbytes, is_new, path)
             self.outputs.append(Output(meta, made))
-            for dim in self._cut.get(id(value), ()):
-                made = Expr("method", (made, "narrow", dim, 0, ROWS))
-            return made
+            return Expr(self._cut[id(value)], (made, ROWS)) if id(value) in self._cut else made
         if slot is not None:
             return self._find[slot]
         if isinstance(value, type | types.ModuleType | torch.Generator) or _is_plain_function(value):

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,11 +11,11 @@ from torch import Tensor
 from graphtrack.compat import schemas
 from graphtrack.liveness.records import Site
 from graphtrack.observe.sites import is_installed
-from graphtrack.replay.buckets import Cuts, Padding, leaves
+from graphtrack.replay.buckets import Cuts, Padding, Trim, leaves
 from graphtrack.replay.obstacle import Obstacle
 from graphtrack.replay.record import row_mixing
 from graphtrack.replay.record.journal import ORDER, Assignment
-from graphtrack.replay.record.row_sample import COPIES, Left, Origin, Sample, Use
+from graphtrack.replay.record.row_sample import COPIES, Left, Origin, Sample, Use, number_of
 from graphtrack.replay.record.same_work import is_trusted
 from graphtrack.replay.state.slots import same_value
 
@@ -161,13 +162,16 @@ class Survey:
 
     def cuts(self, padding: Padding, result: Any, assignments: list[Assignment]) -> Cuts:
         """Of a padded call: the dimensions to cut back. Raises `Unpaddable` if that would not give eager's shapes."""
-        cuts: Cuts = dict.fromkeys(padding.kept(result), ())
+        cuts: dict[int, tuple[int, ...]] = dict.fromkeys(padding.kept(result), ())
+        tensors: dict[int, Tensor] = {}
         for path, leaf in left_by(result, assignments):
             if not isinstance(leaf, Tensor):
                 self._compare_left(self.samples[0], path, leaf)
-            elif id(leaf) not in cuts:
+            elif id(tensors.setdefault(id(leaf), leaf)) not in cuts:
                 cuts[id(leaf)] = self._long_dims(self.samples[0], path, tuple(leaf.shape))
-        return {key: dims for key, dims in cuts.items() if dims}
+        users = Counter(map(number_of, tensors.values()))  # a copy would part those that share a storage
+        alone = {key for key, tensor in tensors.items() if tensor.is_contiguous() and users[number_of(tensor)] == 1}
+        return {key: Trim(dims, dims != (0,) and key in alone) for key, dims in cuts.items() if dims}
 
     def _long_dims(self, real: Sample, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         if path not in real.left and self._size not in shape and not path.startswith("result"):
