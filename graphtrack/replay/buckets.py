@@ -37,7 +37,7 @@ class Trim(NamedTuple):
     dims: tuple[int, ...]
     makes_contiguous: bool = False  # again, for a `view` of it to work
 
-    def __call__(self, tensor: Tensor, rows: int) -> Tensor:
+    def apply(self, tensor: Tensor, rows: int) -> Tensor:
         for dim in self.dims:
             tensor = tensor.narrow(dim, 0, rows)
         return tensor.contiguous() if self.makes_contiguous else tensor
@@ -216,7 +216,7 @@ class Padding:
     def cut(self, value: Any, cuts: Cuts, above: tuple[int, ...] = ()) -> Any:
         """The result of a real padded call, as eager would give it."""
         if isinstance(value, Tensor):
-            return cuts[id(value)](value, self.rows) if id(value) in cuts else value
+            return cuts[id(value)].apply(value, self.rows) if id(value) in cuts else value
         inner = (*above, id(value))
         for step, item in _inside(value) if id(value) not in above and len(above) < _DEPTH else ():
             if (short := self.cut(item, cuts, inner)) is not item:

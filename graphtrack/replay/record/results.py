@@ -128,7 +128,7 @@ class Results:
             is_new = slot is None and self._recorder.is_born(value.untyped_storage())
             meta = TensorMeta(tuple(value.shape), value.stride(), value.dtype, value.nbytes, is_new, path)
             self.outputs.append(Output(meta, made))
-            return Expr(self._cut[id(value)], (made, ROWS)) if id(value) in self._cut else made
+            return Expr(self._cut[id(value)].apply, (made, ROWS)) if id(value) in self._cut else made
         if slot is not None:
             return self._find[slot]
         if isinstance(value, type | types.ModuleType | torch.Generator) or _is_plain_function(value):
