@@ -21,7 +21,10 @@ const chart = (() => {
     const area = document.getElementById("chart");
     for (const plot of [model("curve"), model("storages")]) {
       // A finger that drags has to scroll the page.
-      if (matchMedia("(pointer: coarse)").matches) plot.toolbar.tools.find((tool) => tool.active && tool.type === "BoxZoomTool").active = false;
+      if (matchMedia("(pointer: coarse)").matches) {
+        plot.toolbar.tools.find((tool) => tool.active && tool.type === "BoxZoomTool").active = false;
+        plot.toolbar.active_changed.emit(); // Bokeh 3.10 does not by itself, and would go on taking every touch
+      }
       if (area.clientWidth < 500) {
         plot.left[0].axis_label = "";
         plot.min_border_left = 64;

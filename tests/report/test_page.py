@@ -467,16 +467,12 @@ def test_a_hazard_with_no_storage_is_found_and_leads_to_its_graph(page, run):
 
 def test_a_finger_on_the_chart_scrolls_the_page(page):
     send = page.browser.execute_cdp_cmd
-
-    def swipe():  # a busy browser may drop one
-        for kind, y in ("touchStart", 650), ("touchMove", 600), ("touchMove", 550), ("touchEnd", 550):
-            send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}]})
-        return page.script("return scrollY") > 0
-
     send("Emulation.setTouchEmulationEnabled", {"enabled": True})
     try:
         page.open(Liveness(Recording([Storage(1, "cpu", 64, 64, "external", 0)])), PHONE)
-        page.until(swipe)
+        for kind, y in ("touchStart", 650), ("touchMove", 600), ("touchMove", 550), ("touchEnd", 550):
+            send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}]})
+        page.until(lambda: page.script("return scrollY") > 0)
     finally:
         send("Emulation.setTouchEmulationEnabled", {"enabled": False})
 
